@@ -1,0 +1,1 @@
+"""Checks the machine, spawns the workers and supervises them."""

@@ -1,0 +1,1 @@
+"""Hydra-composed LLM training experiments."""

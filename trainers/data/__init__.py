@@ -1,0 +1,1 @@
+"""From users' files to the samples of each step."""

@@ -1,0 +1,1 @@
+"""The two implementations of `Engine`, behind one training loop."""

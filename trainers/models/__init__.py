@@ -1,0 +1,1 @@
+"""Stock transformers models: their configs, their starting weights and their export."""

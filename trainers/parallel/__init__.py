@@ -1,0 +1,1 @@
+"""Parallelism, applied from outside to stock transformers models."""
