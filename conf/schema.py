@@ -4,41 +4,28 @@ A default of None that is marked "derived" is filled in before the config is fro
 """
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import Field
 
+from manyhead.conf.fields import (
+    BelowOne,
+    Count,
+    Names,
+    NonNegative,
+    Positive,
+    Precision,
+    Section,
+    Share,
+    Size,
+    Variables,
+)
+from manyhead.conf.layout import Parallelism
 
-def _not_bool(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("Input should be a number")
-    return value
-
-
-def _as_list(value: Any) -> Any:
-    return [] if value is None else value if isinstance(value, list | tuple) else [value]
-
-
-def _as_text(value: Any) -> Any:
-    return str(value).lower() if isinstance(value, bool) else value
-
-
-Count = Annotated[int, Field(ge=0), BeforeValidator(_not_bool)]
-Size = Annotated[int, Field(ge=1), BeforeValidator(_not_bool)]
-NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_bool)]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_bool)]
-BelowOne = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_bool)]
-Share = Annotated[float, Field(gt=0, le=1), BeforeValidator(_not_bool)]
-Names = Annotated[list[str], BeforeValidator(_as_list)]  # one name stands for a list of one
-Variables = dict[str, Annotated[str, BeforeValidator(_as_text)] | None]  # null unsets
-Precision = Literal["fp32", "bf16", "fp16"]
+T = TypeVar("T")
 
 BUILTIN = "builtin:"  # builtin:text and builtin:sft are data; builtin:bytes is a tokenizer
 HUB_DATASET = "hf:"
-
-
-class Section:
-    __pydantic_config__ = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
 
 @dataclass
@@ -63,12 +50,11 @@ class Cluster(Section):
 
 
 @dataclass
-class Parallelism(Section):
-    engine: Literal["torch", "deepspeed"] = "torch"
-    zero: Literal[0, 1, 2, 3] = 0  # what data parallelism shards: nothing, the optimizer, gradients too, weights too
-    replicas: Size = 1  # hybrid sharding: this many copies, each sharded over its share of the ranks
-    offload: Literal["none", "optimizer", "all"] = "none"  # what lives in host memory
-    deepspeed_config: str | None = None
+class Init(Section):
+    """Changes to the initial weights that the model's own class draws."""
+
+    scale_by_depth: bool = False  # divides the attention's and the MLP's output projection by √(2 × layers)
+    norm_weight: Positive | None = None
 
 
 @dataclass
@@ -88,8 +74,9 @@ class Model(Section):
     overrides: dict[str, Any] = field(default_factory=dict)  # fields to change in the pretrained model's config
     from_scratch: bool | None = None  # false demands `pretrained`; true takes only its config and tokenizer
     tokenizer: str | None = None  # a Hub id or folder; defaults to the pretrained model's
-    init: dict[str, NonNegative] = field(default_factory=dict)  # module name -> factor on its initial weight
+    init: Init = field(default_factory=Init)
     lora: Lora | None = None
+    balance_loss: NonNegative = 0.0  # the weight of the per-sequence loss that evens out expert load
 
 
 @dataclass
@@ -118,7 +105,9 @@ class Train(Section):
     precision: Precision = "fp32"
     loss_scale: Annotated[Positive, Field(ge=1)] = 65536  # where fp16's dynamic scale starts
     loss_scale_window: Size = 1024  # clean steps before it doubles
-    recompute: Literal["none", "layer"] = "none"
+    recompute: Literal["none", "layer", "mlp"] = "none"  # whole layers, or their MLP or MoE alone
+    recompute_layers: Size | None = None  # only the first N of each pipeline rank
+    offload_attention: bool = False  # keeps attention's activations in host memory
     eval_every: Size | None = None
     max_skipped_steps: Size = 3  # this many non-finite steps in a row fail the run
     deterministic: bool = False
@@ -184,3 +173,22 @@ class Config(Section):
     export: Export = field(default_factory=Export)
     tracker: Tracker = field(default_factory=Tracker)
     env: Variables = field(default_factory=dict)
+
+    @property
+    def world_size(self) -> int:
+        return self.cluster.nodes * known(self.cluster.devices)
+
+    @property
+    def data_parallel_size(self) -> int:
+        return self.world_size // self.parallelism.model_parallel_size
+
+    @property
+    def accumulation(self) -> int:
+        """Micro-batches per rank and step."""
+        return self.train.global_batch // (self.data_parallel_size * known(self.train.micro_batch))
+
+
+def known(derived: T | None) -> T:
+    """Read a derived key of a config that has been resolved."""
+    assert derived is not None, "this config has not been resolved"
+    return derived

@@ -1,0 +1,19 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+# Set before anything is imported, and inherited by every process that a test starts.
+os.environ.update(MANYHEAD_SITE="", WANDB_ERROR_REPORTING="false", WANDB_MODE="offline", GLOO_SOCKET_IFNAME="lo")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.support")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")

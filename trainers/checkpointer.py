@@ -1,0 +1,108 @@
+"""Saves and restores an engine's state with torch's distributed checkpoint, which any layout can read."""
+
+import time
+import warnings
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+from torch.distributed.tensor import DTensor
+
+from manyhead.conf.schema import Checkpoint
+from manyhead.records.checkpoints import Checkpoints, Progress
+from manyhead.trainers.engines.base import MODEL, Engine
+from manyhead.trainers.models.weights import local_part
+from manyhead.trainers.world import World
+
+
+class Checkpointer:
+    def __init__(self, settings: Checkpoint, store: Checkpoints, engine: Engine, world: World) -> None:
+        self.settings, self.store, self.engine, self.world = settings, store, engine, world
+        self.group = dist.new_group(backend="gloo")  # the background thread's own
+        self.writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self.pending: Future[None] | None = None
+        self.last_save = time.monotonic()
+
+    def restore(self, step: int) -> Progress:
+        progress, state = self.store.progress(step), self.engine.state()
+        dcp.load(state, checkpoint_id=self.store.whole(step), process_group=self.group)
+        self.engine.load_state(state, progress.updates)
+        return progress
+
+    def is_due(self, step: int) -> bool:
+        """Clocks differ, so the ranks must agree on the answer before they save."""
+        if self.pending and self.pending.done():
+            self.wait()  # a write that failed ends the run now, not at the next save
+        every, minutes = self.settings.every, self.settings.every_minutes
+        return bool((every and step % every == 0) or (minutes and time.monotonic() - self.last_save >= 60 * minutes))
+
+    def save(self, progress: Progress) -> None:
+        self.wait()
+        state = self.engine.state()
+        broken = not all(local_part(tensor).isfinite().all() for tensor in state.values())
+        if self.world.max(broken)[0]:
+            raise FloatingPointError(
+                f"The weights or Adam's moments are non-finite after step {progress.step}, so they were not saved. "
+                "Resume with a lower optim.lr."
+            )
+        if self.settings.async_:
+            staged = {name: _host_copy(tensor) for name, tensor in state.items()}
+            self.pending = self.writer.submit(self._write, staged, replace(progress))
+        else:
+            self._write(state, progress)
+        self.last_save = time.monotonic()
+
+    def wait(self) -> None:
+        pending, self.pending = self.pending, None
+        if pending:
+            pending.result()
+
+    def _write(self, state: dict[str, Tensor], progress: Progress) -> None:
+        try:
+            dcp.save(state, checkpoint_id=self.store.partial(progress.step), process_group=self.group)
+        except dcp.CheckpointException as error:  # a BaseException that holds every rank's traceback
+            cause, _ = next(iter(error.failures.values()))
+            raise OSError(f"Cannot write the checkpoint of step {progress.step}: {cause}") from error
+        if self.world.rank == 0:
+            self.store.commit(progress)
+            self.store.prune(self.settings.keep, self.settings.keep_every)
+        dist.barrier(self.group)
+
+
+def _host_copy(tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, DTensor):
+        return tensor.to("cpu", copy=True)
+    # from_local would move it back to the mesh's device; a shallow copy with its shard swapped stays on the host.
+    copy = tensor.detach()
+    copy._local_tensor = tensor.to_local().to("cpu", copy=True)
+    return copy
+
+
+class SavedWeights:
+    """A checkpoint's weights, read one at a time by a single process."""
+
+    def __init__(self, folder: Path) -> None:
+        self.reader = _Reader(folder)
+
+    def read(self, name: str, rows: slice = slice(None)) -> Tensor:
+        stored = self.reader.read_metadata().state_dict_metadata[MODEL + name]
+        assert isinstance(stored, TensorStorageMetadata)
+        values = torch.empty(stored.size, dtype=stored.properties.dtype)
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # that there is one process
+            dcp.load({MODEL + name: values}, storage_reader=self.reader, no_dist=True)
+        return values[rows] if values.ndim else values
+
+
+class _Reader(dcp.FileSystemReader):
+    """Reads the index once, and not once for every weight."""
+
+    _index: dcp.Metadata | None = None
+
+    def read_metadata(self, *args: object, **kwargs: object) -> dcp.Metadata:
+        self._index = self._index or super().read_metadata()
+        return self._index

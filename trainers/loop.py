@@ -1,0 +1,126 @@
+"""The one training loop."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from manyhead.conf.schema import Config, known
+from manyhead.records.checkpoints import Checkpoints, Progress
+from manyhead.trainers.batches import Batch
+from manyhead.trainers.checkpointer import Checkpointer
+from manyhead.trainers.data.sample import Sample
+from manyhead.trainers.engines import engine_class
+from manyhead.trainers.engines.base import Engine
+from manyhead.trainers.feeder import Feeder, Stream
+from manyhead.trainers.loss import LossScale
+from manyhead.trainers.models.flops import FlopCounter
+from manyhead.trainers.models.initial import InitialWeights, derived_seed
+from manyhead.trainers.models.pretrained import PretrainedWeights
+from manyhead.trainers.schedule import learning_rate
+from manyhead.trainers.world import World
+
+log = logging.getLogger(__name__)
+
+Row = dict[str, Any]
+
+
+@dataclass
+class Trainer:
+    cfg: Config
+    world: World
+    engine: Engine
+    feeder: Feeder
+    checkpointer: Checkpointer
+    flops: FlopCounter
+    progress: Progress
+
+    def run(self, record: Callable[[Row], None], stop_requested: Callable[[], bool]) -> None:
+        """Train up to the last step, or until a stop is requested. Either way, the step it ends on is saved."""
+        train, progress = self.cfg.train, self.progress
+        stop = 0.0
+        while progress.step < known(train.steps) and not stop:
+            step = progress.step = progress.step + 1
+            last = step == train.steps
+            row = self._train_step(step)
+            if (last or (train.eval_every and step % train.eval_every == 0)) and self.feeder.evaluation_targets:
+                row["eval_loss"] = self.engine.evaluate(self.feeder.evaluation()) / self.feeder.evaluation_targets
+            stop, due, row["memory_gib"] = self.world.max(
+                stop_requested(), self.checkpointer.is_due(step), self.world.accelerator.peak_memory_gib()
+            )
+            record(row)
+            self._fail_if_diverged(last)
+            # Weights that have just given a non-finite loss must not push good checkpoints out.
+            if last or stop or (due and not progress.skipped_in_a_row):
+                self.checkpointer.save(progress)
+        self.checkpointer.wait()
+
+    def _train_step(self, step: int) -> Row:
+        started = time.perf_counter()
+        share = self.feeder.step(step)
+        tokens, flops = self.feeder.over_all_shares(share.targets, self.flops.count(share.lengths))
+        lr = learning_rate(self.cfg.optim, step)
+        row = {"step": step, **self._learn(share.batches, int(tokens), lr), "lr": lr, "tokens": int(tokens)}
+
+        self.world.accelerator.synchronize()
+        seconds = time.perf_counter() - started
+        row |= {"step_time": seconds, "tokens_per_s": tokens / seconds}
+        row["tflops"] = flops / seconds / self.world.size / 1e12
+        if peak := self.cfg.hardware.peak_tflops:
+            row["mfu"] = row["tflops"] / peak
+        return row
+
+    def _learn(self, batches: list[Batch], tokens: int, lr: float) -> Row:
+        """One update. An fp16 overflow repeats it at half the scale; anything else non-finite skips it."""
+        progress, scale = self.progress, LossScale(self.cfg.train, self.progress)
+        while True:
+            # Dropout depends on the step alone, so a checkpoint needs no generator state.
+            torch.manual_seed(derived_seed(self.cfg.train.seed, progress.step, self.world.rank))
+            row = self.engine.forward_backward(batches, max(tokens, 1), scale.value)
+            if not math.isfinite(row["loss"]):
+                self.engine.discard_gradients()
+                row["grad_norm"] = math.nan
+                break
+            row["grad_norm"] = self.engine.update(lr, scale.value)
+            if math.isfinite(row["grad_norm"]) or not scale.back_off():
+                break
+
+        if scale.is_dynamic:
+            row["loss_scale"] = scale.value
+        if math.isfinite(row["grad_norm"]):
+            progress.updates, progress.skipped_in_a_row = progress.updates + 1, 0
+            scale.count_clean_step()
+        else:
+            progress.skipped_in_a_row += 1
+            row["skipped"] = True
+            log.warning("Step %d has a non-finite loss or gradient, so it changes no weight.", progress.step)
+        return row
+
+    def _fail_if_diverged(self, last: bool) -> None:
+        skipped = self.progress.skipped_in_a_row
+        if skipped >= self.cfg.train.max_skipped_steps or (last and skipped >= min(2, self.progress.step)):
+            self.checkpointer.wait()
+            raise FloatingPointError(
+                f"The loss or its gradient is non-finite at step {self.progress.step}, {skipped} in a row. "
+                "No weight and no checkpoint took it in. Lower optim.lr, or check the data and train.precision."
+            )
+
+
+def build_trainer(
+    cfg: Config, world: World, train: Stream, held_out: Sequence[Sample], store: Checkpoints, pretrained: Path | None
+) -> Trainer:
+    """Ready for the step after the latest checkpoint or, with none, for the first."""
+    engine = engine_class(cfg)(cfg, world)
+    checkpointer = Checkpointer(cfg.checkpoint, store, engine, world)
+    if step := store.latest():
+        progress = checkpointer.restore(step)
+    else:
+        engine.load_weights(PretrainedWeights(pretrained, cfg.model.config) if pretrained else InitialWeights(cfg))
+        progress = Progress()
+    feeder = Feeder(cfg, world, engine.data_rank, train, held_out)
+    return Trainer(cfg, world, engine, feeder, checkpointer, FlopCounter(cfg.model.config), progress)

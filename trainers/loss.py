@@ -1,0 +1,42 @@
+"""The language loss, and the scale that keeps its fp16 gradients in range."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from manyhead.conf.schema import Train
+from manyhead.records.checkpoints import Progress
+from manyhead.trainers.batches import Batch
+from manyhead.trainers.data.sample import IGNORED
+
+
+def summed_loss(model: nn.Module, batch: Batch) -> Tensor:
+    """Cross-entropy summed over the batch's targets: only the whole step knows what to divide it by."""
+    logits = model(**batch.model_arguments()).logits
+    return F.cross_entropy(logits.flatten(0, 1).float(), batch.targets.flatten(), ignore_index=IGNORED, reduction="sum")
+
+
+class LossScale:
+    """Under fp16 it halves on overflow and doubles after a window of clean steps. Otherwise it is 1."""
+
+    def __init__(self, train: Train, progress: Progress) -> None:
+        self.train, self.progress = train, progress
+        self.is_dynamic = train.precision == "fp16"
+
+    @property
+    def value(self) -> float:
+        return (self.progress.loss_scale or self.train.loss_scale) if self.is_dynamic else 1.0
+
+    def back_off(self) -> bool:
+        """Whether there was room to halve the scale, which makes the step worth another try."""
+        if self.value < 2:
+            return False
+        self._change(self.value / 2)
+        return True
+
+    def count_clean_step(self) -> None:
+        self.progress.clean_steps += 1
+        if self.is_dynamic and self.progress.clean_steps >= self.train.loss_scale_window:
+            self._change(self.value * 2)
+
+    def _change(self, value: float) -> None:
+        self.progress.loss_scale, self.progress.clean_steps = value, 0

@@ -1,0 +1,47 @@
+"""This worker's place among the others."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from manyhead.conf.schema import Config, known
+from manyhead.trainers.accelerator import ACCELERATORS, Accelerator
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    accelerator: Accelerator
+    hosts: dist.ProcessGroup  # gloo, so that agreeing on a few numbers never waits for a device
+
+    def sum(self, *numbers: float) -> list[float]:
+        return self._reduce(numbers, dist.ReduceOp.SUM)
+
+    def max(self, *numbers: float) -> list[float]:
+        return self._reduce(numbers, dist.ReduceOp.MAX)
+
+    def barrier(self) -> None:
+        dist.barrier(self.hosts)
+
+    def _reduce(self, numbers: tuple[float, ...], operation: dist.ReduceOp.RedOpType) -> list[float]:
+        values = torch.tensor(numbers, dtype=torch.float64)
+        dist.all_reduce(values, operation, self.hosts)
+        return values.tolist()
+
+
+@contextmanager
+def join_world(cfg: Config) -> Iterator[World]:
+    """Join the process group that the elastic launcher's variables describe."""
+    torch.set_num_threads(known(cfg.cluster.threads))
+    if cfg.train.deterministic:
+        torch.use_deterministic_algorithms(True)
+    accelerator = ACCELERATORS[cfg.hardware.device](int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group(accelerator.backend)
+    yield World(dist.get_rank(), dist.get_world_size(), accelerator, dist.new_group(backend="gloo"))
+    # Not in a `finally`: after an error, tearing down would wait for peers that are stuck in a collective.
+    dist.destroy_process_group()
