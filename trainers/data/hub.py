@@ -1,0 +1,32 @@
+"""A dataset of the Hugging Face Hub, as a local file."""
+
+import re
+import sys
+from pathlib import Path
+
+from manyhead.conf.errors import Refusal
+from manyhead.conf.schema import HUB_DATASET
+from manyhead.records.fingerprints import digest, fingerprint
+from manyhead.trainers.data.cache import build_once
+
+_FILE = "rows.parquet"
+
+
+def hub_file(entry: str, cache_dir: Path) -> Path:
+    """`entry` is hf:NAME, hf:NAME:SPLIT or hf:NAME:CONFIG:SPLIT."""
+    import datasets
+
+    # A split can hold a colon of its own, as in train[:10%].
+    name, *rest = re.split(r":(?![^\[]*\])", entry.removeprefix(HUB_DATASET))
+    usage = f"Write {HUB_DATASET}NAME, {HUB_DATASET}NAME:SPLIT or {HUB_DATASET}NAME:CONFIG:SPLIT."
+    if not name or len(rest) > 2:
+        raise Refusal(f"{entry} does not name a dataset. {usage}")
+    config, split = rest[0] if len(rest) == 2 else None, rest[-1] if rest else "train"
+    if not sys.stderr.isatty():
+        datasets.disable_progress_bars()
+    try:
+        dataset = datasets.load_dataset(name, config, split=split)
+    except Exception as error:  # the library and its HTTP client share no base class
+        raise Refusal(f"{entry} cannot be loaded: {error.__cause__ or error} {usage}") from None
+    key = digest([split, fingerprint([Path(file["filename"]) for file in dataset.cache_files], cache_dir)])
+    return build_once(cache_dir / "hub" / key[:32], lambda folder: dataset.to_parquet(folder / _FILE)) / _FILE

@@ -1,0 +1,71 @@
+"""Text to ids, with nothing in the text taken for a special token."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import tokenizers
+
+from manyhead.conf.errors import Refusal
+from manyhead.trainers.data.readers import Document
+from manyhead.trainers.data.tokenizer import Tokenizer, copy_of_backend
+
+PIECE = 2**16  # characters tokenised at a time; a tokenizer needs some hundred bytes for each
+_CONTEXT = 256
+_END_OF_WORD = re.compile(r"(?<=\w)\W")
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A stretch of a document that gives the same ids alone as it does within the whole."""
+
+    where: str
+    context: str  # the text before it, so that the tokenizer does not treat it as a beginning
+    text: str
+    is_last: bool
+
+
+class PlainEncoder:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        if tokenizer.eos_token_id is None:
+            raise Refusal("The tokenizer has no EOS to end documents and answers. Set eos_token in its config.")
+        self.eos: int = tokenizer.eos_token_id
+        probe = tokenizer("a", return_special_tokens_mask=True)
+        self.bos: list[int] = probe["input_ids"][: probe["special_tokens_mask"].index(0)]  # empty if it adds none
+        self._backend: tokenizers.Tokenizer = copy_of_backend(tokenizer)
+        self._backend.encode_special_tokens = True
+
+    def ids(self, *texts: str) -> list[list[int]]:
+        return [encoding.ids for encoding in self._backend.encode_batch_fast(list(texts), add_special_tokens=False)]
+
+    def pieces(self, document: Document) -> Iterator[Piece]:
+        context, text = "", ""
+        for block in document.blocks:
+            text += block
+            start = 0
+            while len(text) - start > PIECE + 8 * _CONTEXT:
+                cut = self._cut_near(text, start + PIECE)
+                yield Piece(document.where, context, text[start:cut], is_last=False)
+                context, start = text[cut - _CONTEXT : cut], cut
+            text = text[start:]
+        yield Piece(document.where, context, text, is_last=True)
+
+    def encode(self, pieces: list[Piece]) -> Iterator[list[int]]:
+        for piece, ids in zip(pieces, self.ids(*(piece.context + piece.text for piece in pieces)), strict=True):
+            if not piece.context:
+                ids = self.bos + ids
+            else:
+                (context,) = self.ids(piece.context)
+                # They differ only inside a "word" of thousands of characters, which is cut as if it were two.
+                ids = ids[len(context) :] if ids[: len(context)] == context else self.ids(piece.text)[0]
+            yield [*ids, self.eos] if piece.is_last else ids
+
+    def _cut_near(self, text: str, at: int) -> int:
+        """A place that no token spans."""
+        ends_of_words = (match.start() for match in _END_OF_WORD.finditer(text, at, at + 7 * _CONTEXT))
+        for cut in itertools.chain(ends_of_words, range(at, at + _CONTEXT)):
+            before, across = self.ids(text[cut - _CONTEXT : cut], text[cut - _CONTEXT : cut + _CONTEXT])
+            if across[: len(before)] == before:
+                return cut
+        return at

@@ -1,0 +1,62 @@
+"""What preparing the data leaves for the workers and the manifest."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+FORMAT_VERSION = 1  # raise it whenever the same input would give other tokens, or the cache another layout
+
+
+@dataclass(frozen=True)
+class Store:
+    """Tokens on disk, as flat little-endian arrays."""
+
+    tokens: str
+    dtype: str
+    starts: str  # int64: where each document or row starts, and then where the last one ends
+    labels: str | None  # int32, one for each token and not shifted; rows have them, text has none
+    length: int  # in tokens
+    count: int  # of documents or rows
+    digest: str
+
+    @property
+    def has_rows(self) -> bool:
+        return self.labels is not None
+
+    def inside(self, folder: Path) -> "Store":
+        """The cache names files relative to their folder, so that it can move."""
+        labels = self.labels and str(folder / self.labels)
+        return replace(self, tokens=str(folder / self.tokens), starts=str(folder / self.starts), labels=labels)
+
+
+@dataclass(frozen=True)
+class Part:
+    """A range of a store's rows, or of its tokens where it holds text."""
+
+    store: Store
+    start: int
+    stop: int
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+
+@dataclass(frozen=True)
+class Source:
+    """Parts that are laid end to end, and sampled as one."""
+
+    parts: list[Part]
+    samples: int
+    weight: float = 1.0
+
+
+@dataclass(frozen=True)
+class PreparedData:
+    train: list[Source]
+    eval: list[Source]
+    train_samples: int  # in an epoch
+    eval_samples: int
+    fingerprint: str  # of the samples, not of their order, which the seed gives
+    files: list[str]
+    uses_tokenizer: bool
+    chat_template: str | None  # the user's own, where one was used
+    notes: list[str]

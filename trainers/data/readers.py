@@ -1,0 +1,167 @@
+"""From a file of any format to its rows, each with its place, in constant memory."""
+
+import csv
+import io
+import itertools
+import json
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from manyhead.conf.errors import Refusal
+from manyhead.trainers.data.files import format_of
+from manyhead.trainers.data.textfile import BLOCK, TextFile, row_too_large
+
+# Decimals keep their spelling, since 1.50 can be an answer. NaN is how pandas writes a missing value.
+JSON = json.JSONDecoder(parse_float=str, parse_constant=lambda name: None if name == "NaN" else name, strict=False)
+_BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
+
+
+@dataclass(frozen=True)
+class Row:
+    where: str
+    fields: Any  # a dict, unless the row is broken
+
+
+@dataclass(frozen=True)
+class Document:
+    where: str
+    blocks: Iterable[str]  # its text, which need not fit in memory
+
+
+def read(path: Path, file: io.BufferedReader, max_row_mib: float) -> Iterator[Row | Document]:
+    format_ = format_of(path)
+    if format_ in ("parquet", "arrow"):
+        yield from _arrow_rows(path, file, max_row_mib)
+        return
+    text = TextFile(path, file, max_row_mib)
+    if format_ in ("csv", "tsv"):
+        yield from _table_rows(text, "\t" if format_ == "tsv" else ",;\t|")
+    elif format_ == "json" or re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', text.head):
+        yield from _json_lines(text) if _is_one_object_a_line(text.head) else _json_stream(text)
+    elif text.head.strip() or len(text.head) == BLOCK:
+        yield Document(str(path), _blocks(text))
+
+
+def _blocks(text: TextFile) -> Iterator[str]:
+    last = ""
+    while block := text.read(BLOCK):
+        yield (last := block)
+    if not last.endswith("\n"):  # editors differ on the last newline; the tokens should not
+        yield "\n"
+
+
+def _is_one_object_a_line(head: str) -> bool:
+    first = head.lstrip().partition("\n")[0].rstrip()
+    return first.startswith("{") and first.endswith("}")
+
+
+def _json_lines(text: TextFile) -> Iterator[Row]:
+    for number, line in enumerate(text.lines(), start=1):
+        at = _next_row(line, 0)
+        while at < len(line):  # joining files that lack a last newline puts two rows on a line
+            try:
+                fields, end = JSON.raw_decode(line, at)
+            except (ValueError, RecursionError) as error:
+                raise _not_json(text.where(number), error) from None
+            yield Row(text.where(number), fields)
+            at = _next_row(line, end)
+
+
+def _json_stream(text: TextFile) -> Iterator[Row]:
+    """An array of rows, or rows that span lines. Unlike a streaming library, this can name a row's line."""
+    buffer, at, line, in_array = "", 0, 1, False
+    while True:
+        start = _next_row(buffer, at)
+        line += buffer.count("\n", at, start)
+        at = start
+        if at == len(buffer):
+            buffer, at = text.read(BLOCK), 0
+            if not buffer:
+                break
+        elif buffer[at] == ("]" if in_array else "["):
+            at, in_array = at + 1, not in_array
+        else:
+            try:
+                fields, end = JSON.raw_decode(buffer, at)
+            except json.JSONDecodeError as error:
+                cut_by_the_block = error.msg.startswith("Unterminated") or len(buffer) - error.pos < 16
+                if not (cut_by_the_block and (more := text.read(max(BLOCK, len(buffer) - at)))):
+                    stop = line + buffer[at : error.pos].rstrip().count("\n")
+                    raise _not_json(text.where(stop), error) from None
+                text.check_row_size(buffer[at:], line)
+                buffer, at = buffer[at:] + more, 0
+                continue
+            except (ValueError, RecursionError) as error:
+                raise _not_json(text.where(line), error) from None
+            text.check_row_size(buffer[at:end], line)
+            yield Row(text.where(line), fields)
+            line += buffer.count("\n", at, end)
+            at = end
+    if in_array:
+        raise Refusal(f"{text.where(line)}: the array has no closing ], so the file is cut short. Copy it again.")
+
+
+def _next_row(text: str, at: int) -> int:
+    gap = _BETWEEN_ROWS.match(text, at)
+    return gap.end() if gap else at
+
+
+def _not_json(where: str, error: Exception) -> Refusal:
+    cause = error.msg.removesuffix(" starting at") if isinstance(error, json.JSONDecodeError) else error
+    return Refusal(f"{where}: this is not valid JSON ({cause}). Mend or remove the row.")
+
+
+def _table_rows(text: TextFile, delimiters: str) -> Iterator[Row]:
+    first = text.head.lstrip().partition("\n")[0]
+    declared = re.fullmatch(r"sep=(.)", first)  # Excel's way to name the delimiter
+    delimiter = declared[1] if declared else max(delimiters, key=first.count)
+    records = itertools.islice(_table_records(text, delimiter), 1 if declared else 0, None)
+    header_line, header = next(records, (1, []))
+    if repeated := [name for name in header if name.strip() and header.count(name) > 1]:
+        raise Refusal(f"{text.where(header_line)}: two columns are named {repeated[0]}. Rename one.")
+    for line, cells in records:
+        if len(cells) < len(header) or any(cells[len(header) :]):
+            raise Refusal(
+                f"{text.where(line)}: the row has {len(cells)} cells, but the header on line {header_line} has "
+                f"{len(header)}. The header must come first, and a cell with {delimiter!r} or a line end needs quotes."
+            )
+        if cells != header:  # joined files repeat it
+            yield Row(text.where(line), dict(zip(header, cells, strict=False)))
+
+
+def _table_records(text: TextFile, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    csv.field_size_limit(max(csv.field_size_limit(), text.max_row_bytes))
+    line = 1
+    try:
+        for cells in csv.reader(text.lines(), delimiter=delimiter, strict=True):
+            text.check_row_size("".join(cells), line)
+            if any(cell.strip() for cell in cells):
+                yield line, cells
+            line = text.line
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise row_too_large(text.where(line), text.max_row_mib) from None
+        raise Refusal(
+            f"{text.where(line)}: the quotes do not pair up ({error}). Quote the cell, and double the quotes in it."
+        ) from None
+
+
+def _arrow_rows(path: Path, file: io.BufferedReader, max_row_mib: float) -> Iterator[Row]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        if format_of(path) == "parquet":
+            batches = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False).iter_batches(256)
+        else:
+            batches = pyarrow.ipc.open_stream(file)
+        for number, fields in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
+            where = f"{path}, row {number}"
+            if sum(len(value) for value in fields.values() if isinstance(value, str | list)) > max_row_mib * 2**20:
+                raise row_too_large(where, max_row_mib)
+            yield Row(where, fields)
+    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+        raise Refusal(f"{path} cannot be read as {format_of(path)} ({error}). Copy it again.") from None

@@ -1,0 +1,88 @@
+"""Loads a tokenizer without running any code that came with it."""
+
+import json
+from typing import Any
+
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers, processors
+
+from manyhead.conf.errors import Refusal
+from manyhead.conf.schema import BUILTIN, Config
+from manyhead.records.fingerprints import digest
+
+Tokenizer = Any  # a transformers tokenizer with a `tokenizers` backend; the library is imported late
+
+BYTES = f"{BUILTIN}bytes"
+_BYTES_CHAT_TEMPLATE = (
+    "{{ bos_token }}"
+    "{% for message in messages %}"
+    "{{ message.role + ': ' + message.content + (eos_token if message.role == 'assistant' else '\\n') }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ 'assistant: ' }}{% endif %}"
+)
+
+
+def load_tokenizer(cfg: Config) -> Tokenizer | None:
+    """None where no tokenizer is named and the pretrained model has none, which suits data that is tokens."""
+    model = cfg.model
+    if model.tokenizer is not None:
+        return named_tokenizer(model.tokenizer, model.revision if model.tokenizer == model.pretrained else None)
+    return None if model.pretrained is None else _from_checkpoint(model.pretrained, model.revision)
+
+
+def named_tokenizer(name: str, revision: str | None = None) -> Tokenizer:
+    if name == BYTES:
+        return _byte_tokenizer()
+    if name.startswith(BUILTIN):
+        raise Refusal(f"There is no tokenizer called {name}. The built-in one is {BYTES}.")
+    tokenizer = _from_checkpoint(name, revision)
+    if tokenizer is None:
+        raise Refusal(f"{name} holds no tokenizer.json, tokenizer.model or vocab.json. Name another tokenizer.")
+    return tokenizer
+
+
+def tokenizer_fingerprint(tokenizer: Tokenizer) -> str:
+    """Of all that decides the ids of a text or a conversation."""
+    rules = json.loads(copy_of_backend(tokenizer).to_str())
+    del rules["decoder"]
+    return digest([rules, tokenizer("a")["input_ids"], tokenizer.special_tokens_map, tokenizer.chat_template])
+
+
+def copy_of_backend(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
+    """One that adds, pads and cuts nothing, whatever was saved with it, and leaves offsets as they are."""
+    rules = json.loads(tokenizer.backend_tokenizer.to_str())
+    rules.update(post_processor=None, padding=None, truncation=None)
+    return tokenizers.Tokenizer.from_str(json.dumps(rules))
+
+
+def _from_checkpoint(name: str, revision: str | None) -> Tokenizer | None:
+    from manyhead.trainers.data.checkpoint_tokenizer import read_tokenizer
+
+    try:
+        return read_tokenizer(name, revision)
+    except Refusal:
+        raise
+    except Exception as error:  # the Rust library raises plain Exception
+        raise Refusal(f"The tokenizer of {name} cannot be loaded: {error} Check it, or set model.tokenizer.") from None
+
+
+def _byte_tokenizer() -> Tokenizer:
+    """Ids 0 to 255 are the bytes of UTF-8."""
+    from transformers import PreTrainedTokenizerFast
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    vocabulary = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
+    backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges=[]))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(["<|bos|>", "<|eos|>", "<|pad|>"])
+    backend.post_processor = processors.TemplateProcessing(
+        single="<|bos|> $A", pair="<|bos|> $A <|bos|> $B", special_tokens=[("<|bos|>", 256)]
+    )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token="<|bos|>",
+        eos_token="<|eos|>",
+        pad_token="<|pad|>",
+        chat_template=_BYTES_CHAT_TEMPLATE,
+    )
