@@ -1,0 +1,231 @@
+"""A person's own DeepSpeed JSON: reading it, and checking each entry against the config.
+
+The config alone decides the mathematics. The file may repeat the config's values or leave them `auto`,
+and may tune buckets, overlap and reports. Any other entry is refused.
+"""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from manyhead.conf.errors import Refusal, did_you_mean
+from manyhead.conf.frozen import Values, is_within, leaves
+from manyhead.conf.schema import Config
+
+AUTO = "auto"
+ZERO = "zero_optimization"
+OFFLOAD_OPTIMIZER, OFFLOAD_WEIGHTS = f"{ZERO}.offload_optimizer", f"{ZERO}.offload_param"
+OFFLOADED = {"none": [], "optimizer": [OFFLOAD_OPTIMIZER], "all": [OFFLOAD_OPTIMIZER, OFFLOAD_WEIGHTS]}
+SCHEDULERS = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+GRADIENT_TYPES = ("communication_data_type", "data_types.grad_accum_dtype")
+# The config's own keys for sections that people often have.
+REPLACED_BY = {
+    "activation_checkpointing": "train.recompute",
+    "amp": "train.precision",
+    "checkpoint": "the config's checkpoint keys",
+    "tensorboard": "tracker=tensorboard",
+    "torch_autocast": "train.precision",
+    "wandb": "tracker=wandb",
+}
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """An entry that is handed to DeepSpeed, which reads it at these ZeRO stages."""
+
+    kind: type
+    stages: tuple[int, ...] = (0, 1, 2, 3)
+    least: int = 0
+
+
+TUNING = {
+    "steps_per_print": Tuning(int, least=1),
+    "wall_clock_breakdown": Tuning(bool),
+    "memory_breakdown": Tuning(bool),
+    "dump_state": Tuning(bool),
+    "log_level": Tuning(str),
+    **dict.fromkeys(GRADIENT_TYPES, Tuning(str)),
+    f"{ZERO}.contiguous_gradients": Tuning(bool, (1, 2, 3)),
+    f"{ZERO}.overlap_comm": Tuning(bool, (1, 2, 3)),
+    f"{ZERO}.reduce_scatter": Tuning(bool, (1, 2, 3)),
+    f"{ZERO}.reduce_bucket_size": Tuning(int, (1, 2, 3), least=1),
+    f"{ZERO}.allgather_partitions": Tuning(bool, (1, 2)),
+    f"{ZERO}.allgather_bucket_size": Tuning(int, (1, 2), least=1),
+    f"{ZERO}.round_robin_gradients": Tuning(bool, (1, 2)),
+    f"{ZERO}.sub_group_size": Tuning(int, (3,), least=1),
+    f"{ZERO}.stage3_prefetch_bucket_size": Tuning(int, (3,)),
+    f"{ZERO}.stage3_param_persistence_threshold": Tuning(int, (3,)),
+    f"{ZERO}.stage3_max_live_parameters": Tuning(int, (3,)),
+    f"{ZERO}.stage3_max_reuse_distance": Tuning(int, (3,)),
+    f"{ZERO}.stage3_gather_16bit_weights_on_model_save": Tuning(bool, (3,)),
+    f"{OFFLOAD_OPTIMIZER}.pin_memory": Tuning(bool),
+    f"{OFFLOAD_WEIGHTS}.pin_memory": Tuning(bool),
+}
+
+
+class Decided:
+    """An entry that can only repeat what is decided elsewhere: by the config's `key`, or by manyhead itself."""
+
+    def __init__(self, *allowed: Any, key: str | None = None) -> None:
+        self.allowed, self.key = allowed, key
+
+
+def weight_precision(cfg: Config) -> str:
+    """Stage 0 keeps one copy of the weights, in fp32, and casts them where they are used."""
+    return cfg.train.precision if cfg.parallelism.zero else "fp32"
+
+
+def entries_in_force(cfg: Config) -> Values:
+    """The file's entries by dotted key, without those that it leaves to the config or that are switched off."""
+    entries = _read(cfg.parallelism.deepspeed_config)
+    return {key: value for key, value in entries.items() if value != AUTO and not _is_switched_off(key, cfg)}
+
+
+def file_problems(cfg: Config) -> Iterator[str]:
+    file = cfg.parallelism.deepspeed_config
+    try:
+        entries = _read(file)
+    except Refusal as refusal:
+        yield from refusal.problems
+        return
+
+    decided = _decided(cfg)
+    for key, value in entries.items():
+        if key not in decided and key not in TUNING:
+            yield f"{file}: {_unknown(key, [*decided, *TUNING])}"
+        elif value != AUTO and not _is_switched_off(key, cfg):
+            problem = _contradiction(value, decided[key]) if key in decided else _misfit(value, TUNING[key], cfg)
+            if problem:
+                yield f"{file}: {key} is {_shown(value)}, but {problem}"
+
+
+def _read(file: str | None) -> Values:
+    if not file:
+        return {}
+    try:
+        values = json.loads(Path(file).read_bytes(), object_pairs_hook=_without_repeats)  # detects the encoding
+    except OSError as error:
+        raise Refusal(f"Cannot read parallelism.deepspeed_config={file}: {error.strerror}. Check the path.") from error
+    except json.JSONDecodeError as error:
+        advice = "Write plain JSON, with no comments and no comma before a closing bracket."
+        raise Refusal(f"{file}, line {error.lineno}: {error.msg}. {advice}") from error
+    except UnicodeError as error:
+        raise Refusal(f"{file} is neither UTF-8 nor UTF-16. Save it as UTF-8.") from error
+    except (ValueError, RecursionError) as error:
+        raise Refusal(f"{file}: {error}.") from error
+    if not isinstance(values, dict):
+        raise Refusal(f"{file} is no DeepSpeed config. It must hold one JSON object, in braces.")
+    return {key.replace("bfloat16.", "bf16."): value for key, value in leaves(values) if value not in (None, {})}
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> Values:
+    values: Values = {}
+    for key, value in pairs:
+        if key in values:
+            raise ValueError(f'"{key}" is given twice. Keep one')
+        values[key] = value
+    return values
+
+
+def _is_switched_off(key: str, cfg: Config) -> bool:
+    """Files that serve several set-ups keep the details of a section that its `enabled` or `device` turns off."""
+    section, _, name = key.rpartition(".")
+    if section == "fp16":
+        return name != "enabled" and cfg.train.precision != "fp16"
+    return name == "pin_memory" and section not in OFFLOADED[cfg.parallelism.offload]
+
+
+def _decided(cfg: Config) -> dict[str, Decided]:
+    train, optim, layout = cfg.train, cfg.optim, cfg.parallelism
+    micro_batch, accumulation = ([train.micro_batch], [cfg.accumulation]) if train.micro_batch else ([], [])
+    schedulers = [name for name, schedule in SCHEDULERS.items() if schedule == optim.schedule]
+    length = optim.schedule_steps or train.steps
+    warmup = optim.warmup * length if optim.warmup < 1 and length else optim.warmup
+    return {
+        "train_batch_size": Decided(train.global_batch, key="train.global_batch"),
+        "train_micro_batch_size_per_gpu": Decided(*micro_batch, key="train.micro_batch"),
+        "gradient_accumulation_steps": Decided(*accumulation, key="train.global_batch or train.micro_batch"),
+        "gradient_clipping": Decided(optim.clip or 0, key="optim.clip"),
+        "prescale_gradients": Decided(False),
+        "zero_allow_untested_optimizer": Decided(True, False),  # AdamW is a tested one
+        "zero_force_ds_cpu_optimizer": Decided(False),
+        "log_level": Decided("debug", "info", "warning", "error"),
+        **dict.fromkeys(GRADIENT_TYPES, Decided(*dict.fromkeys(["fp32", weight_precision(cfg)]))),
+        "bf16.enabled": Decided(train.precision == "bf16", key="train.precision"),
+        "fp16.enabled": Decided(train.precision == "fp16", key="train.precision"),
+        "fp16.auto_cast": Decided(False),
+        "fp16.loss_scale": Decided(0),  # dynamic
+        "fp16.initial_scale_power": Decided(math.log2(train.loss_scale), key="train.loss_scale (2 to this power)"),
+        "fp16.loss_scale_window": Decided(train.loss_scale_window, key="train.loss_scale_window"),
+        "fp16.hysteresis": Decided(1, 2),  # 2 is DeepSpeed's default; the engine says what becomes of it
+        "fp16.consecutive_hysteresis": Decided(False),
+        "fp16.min_loss_scale": Decided(1),
+        "optimizer.type": Decided("AdamW", "Adam"),  # DeepSpeed's Adam is AdamW unless adam_w_mode is false
+        "optimizer.params.adam_w_mode": Decided(True),
+        "optimizer.params.lr": Decided(optim.lr, key="optim.lr"),
+        "optimizer.params.betas": Decided(list(optim.betas), key="optim.betas"),
+        "optimizer.params.eps": Decided(optim.eps, key="optim.eps"),
+        "optimizer.params.weight_decay": Decided(optim.weight_decay, key="optim.weight_decay"),
+        "scheduler.type": Decided(*schedulers or [optim.schedule], key="optim.schedule"),
+        "scheduler.params.warmup_type": Decided("linear"),
+        "scheduler.params.warmup_min_lr": Decided(0),
+        "scheduler.params.warmup_min_ratio": Decided(0),
+        "scheduler.params.warmup_max_lr": Decided(optim.lr, key="optim.lr"),
+        "scheduler.params.warmup_num_steps": Decided(warmup, key="optim.warmup"),
+        "scheduler.params.total_num_steps": Decided(length, key="train.steps"),
+        "scheduler.params.cos_min_ratio": Decided(optim.min_lr / (optim.lr or 1), key="optim.min_lr"),
+        f"{ZERO}.stage": Decided(layout.zero, key="parallelism.zero"),
+        **{
+            f"{section}.device": Decided(
+                "cpu" if section in OFFLOADED[layout.offload] else "none", key="parallelism.offload"
+            )
+            for section in OFFLOADED["all"]
+        },
+    }
+
+
+def _contradiction(value: Any, decided: Decided) -> str | None:
+    if not decided.allowed or any(_same(value, allowed) for allowed in decided.allowed):
+        return None
+    allowed = " or ".join(map(_shown, decided.allowed))
+    if value == "nvme":
+        return 'manyhead offloads only to host memory. Write "cpu", and remove the NVMe entries.'
+    if decided.key:
+        return f'the config makes it {allowed}. Set {decided.key} to match, or write "auto" in the file.'
+    return f"this run supports only {allowed}. Write that, or remove the entry."
+
+
+def _same(value: Any, allowed: Any) -> bool:
+    if isinstance(value, str) and isinstance(allowed, str):
+        return value.lower() == allowed.lower()
+    if isinstance(value, float) and isinstance(allowed, int | float):
+        return math.isclose(value, allowed)
+    return value == allowed
+
+
+def _misfit(value: Any, tuning: Tuning, cfg: Config) -> str | None:
+    if cfg.parallelism.zero not in tuning.stages:
+        return f"DeepSpeed ignores it at stage {cfg.parallelism.zero}. Remove it, or change parallelism.zero."
+    if tuning.kind is bool:
+        return None if isinstance(value, bool) else "it must be true or false, without quotes."
+    is_whole = type(value) is int or (type(value) is float and value.is_integer())  # people write 5e8
+    return None if is_whole and value >= tuning.least else f"it must be a whole number, at least {tuning.least}."
+
+
+def _unknown(key: str, known: list[str]) -> str:
+    section = key.partition(".")[0]
+    if section in REPLACED_BY:
+        return f"the {section} section would have no effect. Remove it, and use {REPLACED_BY[section]}."
+    if any(is_within(name, key) for name in known):
+        return f"{key} must be a section, in braces."
+    parent, _, name = key.rpartition(".")
+    siblings = [other.rpartition(".")[2] for other in known if other.rpartition(".")[0] == parent]
+    hint = did_you_mean(name, siblings) if siblings else did_you_mean(key, known)
+    return f"{key} is no entry that manyhead supports.{hint} Correct or remove it: docs/deepspeed.md has the list."
+
+
+def _shown(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
