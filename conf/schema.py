@@ -81,7 +81,7 @@ class Model(Section):
 
 @dataclass
 class Data(Section):
-    path: Names = field(default_factory=list)
+    path: Names = field(default_factory=list)  # files, folders, globs, .bin/.idx prefixes or hf:NAME[:CONFIG][:SPLIT]
     weights: list[Positive] | None = None  # one for each entry of `path`: its share of the samples
     eval_path: Names = field(default_factory=list)
     split: Annotated[list[NonNegative], Field(min_length=2, max_length=3)] | None = None  # train, evaluation, unused

@@ -1,5 +1,6 @@
 """Conversations to ids and labels, where only the answers are targets."""
 
+import datetime
 import json
 import re
 from collections.abc import Callable
@@ -18,6 +19,7 @@ NAMED_TEMPLATES = ("auto", "tokenizer", "none")
 
 # Unicode keeps these code points for a program's own use, so they are not in anyone's text.
 _OPEN, _CLOSE, _BREAK = "\ufdd0", "\ufdd1", "\ufdd2"
+_TODAY = datetime.date(2025, 1, 1)  # some templates write the date, which must not change the samples
 
 
 def own_template(setting: str) -> str | None:
@@ -127,7 +129,11 @@ class ChatTemplate:
         messages = [{"role": turn.role, "content": turn.content} for turn in turns]
         try:
             return self._tokenizer.apply_chat_template(
-                messages, chat_template=self._template, tokenize=False, add_generation_prompt=add_generation_prompt
+                messages,
+                chat_template=self._template,
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt,
+                strftime_now=_TODAY.strftime,
             )
         except Exception as error:  # a template is a program, and can raise anything
             raise Refusal(f"{where}: the chat template failed: {error}") from None

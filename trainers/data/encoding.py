@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from manyhead.conf.errors import Refusal
+from manyhead.conf.schema import Data, Train
 from manyhead.trainers.data.chat import ChatTemplate, encode_bare, own_template
 from manyhead.trainers.data.plain import Piece, PlainEncoder
 from manyhead.trainers.data.rows import Conversation, TokenRow
@@ -35,7 +36,9 @@ class Batch:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Tokenizer | None, template: str, seq_len: int) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer | None, template: str = Data.template, seq_len: int = Train.seq_len
+    ) -> None:
         self._tokenizer, self._setting, self._seq_len = tokenizer, template, seq_len
         self.own_template = own_template(template)
 
@@ -43,6 +46,8 @@ class Encoder:
     def tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
             raise Refusal("This data is not yet tokens, and there is no tokenizer. Set model.tokenizer.")
+        if self._tokenizer.eos_token is None:
+            raise Refusal("The tokenizer has no EOS to end documents and answers. Set eos_token in its config.")
         return self._tokenizer
 
     @cached_property

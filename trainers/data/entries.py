@@ -81,11 +81,17 @@ class Loader:
             store, findings = make(folder, content)
             if fingerprint(files, self._cache_dir) != content:
                 raise Refusal(f"{files[0]} or a file beside it changed while it was read. Wait until it is complete.")
-            write_json(folder / _DESCRIPTION, {"store": asdict(store), "findings": asdict(findings)})
+            description = {"store": asdict(store), "findings": asdict(findings), "files": list(map(str, files))}
+            write_json(folder / _DESCRIPTION, description)
 
         folder = build_once(self._cache_dir / f"tokens-v{FORMAT_VERSION}" / digest([content, settings])[:32], build)
         description = read_json(folder / _DESCRIPTION)
-        return Store(**description["store"]).inside(folder), Findings(**description["findings"])
+        findings = Findings(**description["findings"])
+        for then, now in zip(description["files"], files, strict=True):  # the files may have moved since
+            if f"{findings.largest_id_at},".startswith(f"{then},"):
+                findings.largest_id_at = f"{now}{findings.largest_id_at.removeprefix(then)}"
+                break
+        return Store(**description["store"]).inside(folder), findings
 
 
 def _by_format(files: list[Path]) -> tuple[list[Path], list[Path]]:

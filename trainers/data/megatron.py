@@ -1,5 +1,6 @@
 """Megatron's indexed format: token ids back to back in PREFIX.bin, and their layout in PREFIX.idx."""
 
+import bisect
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from manyhead.conf.errors import Refusal
+from manyhead.records.files import sync
 from manyhead.trainers.data.prepared import Store
 from manyhead.trainers.data.progress import Progress
-from manyhead.trainers.data.store import STARTS
+from manyhead.trainers.data.store import STARTS, mapped
 from manyhead.trainers.data.tokenizing import Findings
 
 _MAGIC = b"MMIDIDX\0\0"
@@ -35,7 +37,7 @@ def check_pair(index: Path, folder: Path, digest: str) -> tuple[Store, Findings]
     if (actual := tokens.stat().st_size) != size:
         raise _damaged(tokens, f"it has {actual:,} bytes, but its index describes {size:,}")
     # Some writers leave out the last boundary, or all but the first.
-    firsts = boundaries[: np.searchsorted(boundaries, len(lengths))]
+    firsts = boundaries[: bisect.bisect_left(boundaries, len(lengths))]
     if len(lengths) and (len(firsts) == 0 or firsts[0] != 0 or boundaries[-1] > len(lengths)):
         raise _damaged(index, "its document boundaries do not match its sequences")
     with (folder / STARTS).open("wb") as file:
@@ -48,7 +50,18 @@ def check_pair(index: Path, folder: Path, digest: str) -> tuple[Store, Findings]
     return Store(tokens.name, dtype, STARTS, None, size // itemsize, len(firsts), digest), _scan(tokens, dtype)
 
 
-def write_index(index: Path, starts: NDArray[np.int64], dtype: str) -> None:
+def move_into_pair(store: Store, prefix: Path) -> None:
+    """The index comes last, so a kill never leaves a pair whose halves are from different runs."""
+    tokens, index = Path(store.tokens), Path(store.tokens).with_suffix(".idx")
+    _write_index(index, mapped(store).starts, store.dtype)
+    sync(tokens)
+    sync(index)
+    Path(f"{prefix}.idx").unlink(missing_ok=True)
+    tokens.replace(f"{prefix}.bin")
+    index.replace(f"{prefix}.idx")
+
+
+def _write_index(index: Path, starts: NDArray[np.int64], dtype: str) -> None:
     """For one sequence to a document. `starts` ends with the number of tokens."""
     count = len(starts) - 1
     code = next(code for code, known in _DTYPES.items() if known == dtype)

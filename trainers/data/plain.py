@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import tokenizers
 
-from manyhead.conf.errors import Refusal
 from manyhead.trainers.data.readers import Document
 from manyhead.trainers.data.tokenizer import Tokenizer, copy_of_backend
 
@@ -28,8 +27,6 @@ class Piece:
 
 class PlainEncoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        if tokenizer.eos_token_id is None:
-            raise Refusal("The tokenizer has no EOS to end documents and answers. Set eos_token in its config.")
         self.eos: int = tokenizer.eos_token_id
         probe = tokenizer("a", return_special_tokens_mask=True)
         self.bos: list[int] = probe["input_ids"][: probe["special_tokens_mask"].index(0)]  # empty if it adds none

@@ -59,7 +59,11 @@ def prepare_data(cfg: Config, tokenizer: Tokenizer | None, vocab_size: int) -> P
 
 def _overlaps(data: Data, files: dict[str, list[Path]]) -> Iterator[str]:
     """Naming one entry under both keys is a choice. A folder or glob that takes in the other's file is a slip."""
-    trained = {path.resolve() for entry in data.path for path in files[entry]}
+    trained: dict[Path, str] = {}
+    for entry in data.path:
+        twice = [path for path in files[entry] if trained.setdefault(path.resolve(), entry) != entry]
+        if twice and data.split:
+            yield f"{twice[0]} is in two entries of data.path, so data.split cannot hold it out. Narrow one of them."
     for entry in data.eval_path:
         if entry not in data.path and (both := [path for path in files[entry] if path.resolve() in trained]):
             yield f"{both[0]} is in both data.path and data.eval_path. Narrow one of them, or use data.split."

@@ -6,6 +6,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from manyhead.trainers.data.textfile import BLOCK, TextFile, row_too_large
 
 # Decimals keep their spelling, since 1.50 can be an answer. NaN is how pandas writes a missing value.
 JSON = json.JSONDecoder(parse_float=str, parse_constant=lambda name: None if name == "NaN" else name, strict=False)
+_STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 
 
@@ -36,13 +38,13 @@ def read(path: Path, file: io.BufferedReader, max_row_mib: float) -> Iterator[Ro
     if format_ in ("parquet", "arrow"):
         yield from _arrow_rows(path, file, max_row_mib)
         return
-    text = TextFile(path, file, max_row_mib)
-    if format_ in ("csv", "tsv"):
-        yield from _table_rows(text, "\t" if format_ == "tsv" else ",;\t|")
-    elif format_ == "json" or re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', text.head):
-        yield from _json_lines(text) if _is_one_object_a_line(text.head) else _json_stream(text)
-    elif text.head.strip() or len(text.head) == BLOCK:
-        yield Document(str(path), _blocks(text))
+    with closing(TextFile(path, file, max_row_mib)) as text:
+        if format_ in ("csv", "tsv"):
+            yield from _table_rows(text, "\t" if format_ == "tsv" else ",;\t|")
+        elif format_ == "json" or _STARTS_AS_JSON.match(text.head):
+            yield from _json_lines(text) if _is_one_object_a_line(text.head) else _json_stream(text)
+        elif text.head.strip() or len(text.head) == BLOCK:
+            yield Document(str(path), _blocks(text))
 
 
 def _blocks(text: TextFile) -> Iterator[str]:

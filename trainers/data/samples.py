@@ -10,7 +10,7 @@ from manyhead.conf.schema import Config
 from manyhead.trainers.data.order import Blend, shuffled
 from manyhead.trainers.data.prepared import PreparedData, Source
 from manyhead.trainers.data.sample import IGNORED, Sample
-from manyhead.trainers.data.store import MappedStore
+from manyhead.trainers.data.store import mapped
 
 
 class TrainSamples:
@@ -51,7 +51,6 @@ class SourceSamples:
     def __init__(self, cfg: Config, source: Source) -> None:
         self._seq_len, self._mask_documents = cfg.train.seq_len, cfg.data.mask_documents
         self._source = source
-        self._stores = [MappedStore(part.store) for part in source.parts]
         self._joined = _Joined(map(len, source.parts))
 
     def __len__(self) -> int:
@@ -62,7 +61,8 @@ class SourceSamples:
 
     def _row(self, index: int) -> Sample:
         number, within = self._joined.locate(index)
-        store, row = self._stores[number], self._source.parts[number].start + within
+        part = self._source.parts[number]
+        store, row = mapped(part.store), part.start + within
         assert store.labels is not None
         start, stop = store.starts[row : row + 2]
         targets = np.append(store.labels[start + 1 : stop], IGNORED).astype(np.int64)
@@ -75,8 +75,8 @@ class SourceSamples:
         stretches, positions = [], []
         while at < end:
             number, within = self._joined.locate(at)
-            store, part = self._stores[number], self._source.parts[number]
-            start = part.start + within
+            part = self._source.parts[number]
+            store, start = mapped(part.store), part.start + within
             stop = min(start + end - at, part.stop)
             stretches.append(store.tokens[start:stop].astype(np.int64))
             if self._mask_documents:

@@ -3,7 +3,7 @@
 import itertools
 
 from manyhead.trainers.data.prepared import Part, Store
-from manyhead.trainers.data.store import MappedStore
+from manyhead.trainers.data.store import mapped
 
 _LEAST_TEXT = 2  # tokens: one input and its target
 
@@ -22,7 +22,7 @@ def split(store: Store, weights: list[float]) -> tuple[Part, Part]:
 
 def _between_documents(store: Store, shares: list[float]) -> tuple[int, int] | None:
     """Where Megatron cuts, unless the documents are too few or too uneven for that to come near the shares."""
-    starts = MappedStore(store).starts
+    starts = mapped(store).starts
     train_end, eval_end = (int(starts[round(share * store.count)]) for share in itertools.accumulate(shares))
     for length, share in zip((train_end, eval_end - train_end), shares, strict=True):
         if not share / 2 <= length / store.length <= share * 2:

@@ -1,7 +1,9 @@
 """Writes and maps the arrays of a `Store`."""
 
+import functools
 import hashlib
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -47,11 +49,20 @@ class StoreWriter(ExitStack):
         self._hashes[name].update(array.data)
 
 
-class MappedStore:
-    def __init__(self, store: Store) -> None:
-        self.tokens = _map(store.tokens, store.dtype, store.length)
-        self.starts = _map(store.starts, "<i8", store.count + 1)
-        self.labels = _map(store.labels, "<i4", store.length) if store.labels else None
+@dataclass(frozen=True)
+class Arrays:
+    tokens: NDArray[Any]
+    starts: NDArray[np.int64]
+    labels: NDArray[np.int32] | None
+
+
+@functools.lru_cache(maxsize=128)  # each map holds a file open, and a blend can have thousands of shards
+def mapped(store: Store) -> Arrays:
+    return Arrays(
+        _map(store.tokens, store.dtype, store.length),
+        _map(store.starts, "<i8", store.count + 1),
+        _map(store.labels, "<i4", store.length) if store.labels else None,
+    )
 
 
 def _map(name: str, dtype: str, length: int) -> NDArray[Any]:

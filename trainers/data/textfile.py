@@ -42,6 +42,9 @@ class TextFile:
         self._text.seek(0)
         self.line = 1
 
+    def close(self) -> None:
+        self._text.close()
+
     def where(self, line: int) -> str:
         return f"{self.path}, line {line}"
 

@@ -1,0 +1,63 @@
+"""`run.py tokenize`: text in, Megatron's .bin and .idx out."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from manyhead.conf.errors import Refusal
+from manyhead.conf.schema import Data
+from manyhead.trainers.data.encoding import Encoder
+from manyhead.trainers.data.entries import Loaded, files_of
+from manyhead.trainers.data.files import format_of
+from manyhead.trainers.data.megatron import move_into_pair
+from manyhead.trainers.data.notes import describe_passed_over, describe_stores
+from manyhead.trainers.data.tokenizer import named_tokenizer
+from manyhead.trainers.data.tokenizing import kind_of, tokenize_files
+
+
+def main(argv: list[str]) -> int:
+    args = _parser().parse_args(argv)
+    prefix = Path(args.out.removesuffix(".bin").removesuffix(".idx")).expanduser().absolute()
+    if prefix.is_dir() or args.out.endswith("/"):
+        raise Refusal(f"--out is a prefix, not a folder. Try --out {prefix / 'corpus'}.")
+    if not args.overwrite and any(Path(f"{prefix}{suffix}").exists() for suffix in (".bin", ".idx")):
+        raise Refusal(f"{prefix}.bin or .idx exists. Choose another --out, or pass --overwrite.")
+    if (args.workers is not None and args.workers < 1) or not 0 < args.max_row_mib < float("inf"):
+        raise Refusal("--workers and --max-row-mib must be positive.")
+    columns = {"text": args.column} if args.column else {}
+    data = Data(path=args.inputs, columns=columns, workers=args.workers, max_row_mib=args.max_row_mib)
+    try:
+        prefix.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{prefix.name}.partial-", dir=prefix.parent) as scratch:
+            written = _tokenize(data, args.tokenizer, Path(scratch), prefix)
+    except OSError as error:
+        raise Refusal(f"{prefix}.bin cannot be written: {error}. Check the folder and its free space.") from None
+    print(*describe_passed_over(data.path), *describe_stores([written]), sep="\n")
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="run.py tokenize", description="Write text as Megatron's .bin and .idx.")
+    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="a file, folder, glob or hf:NAME, as in data.path")
+    parser.add_argument("--tokenizer", required=True, help="a Hub id or folder")
+    parser.add_argument("--out", required=True, metavar="PREFIX", help="writes PREFIX.bin and PREFIX.idx")
+    parser.add_argument("--column", help="the field that holds the text (default: text)")
+    parser.add_argument("--workers", type=int, help="threads (default: one for each core)")
+    parser.add_argument("--max-row-mib", type=float, default=Data.max_row_mib, help="default: %(default)s")
+    parser.add_argument("--overwrite", action="store_true", help="replace the pair if it exists")
+    return parser
+
+
+def _tokenize(data: Data, tokenizer: str, scratch: Path, prefix: Path) -> Loaded:
+    files = [file for entry in data.path for file in files_of(entry, scratch)]
+    if ready := [file for file in files if format_of(file) == "megatron"]:
+        raise Refusal(f"{ready[0]} is tokens already. Give only text, with a glob if need be.")
+    if (kind := kind_of(files, data)) != "text":
+        raise Refusal(f"{files[0]} holds {kind}, whose labels .bin/.idx cannot keep. Give it to data.path as it is.")
+    store, findings = tokenize_files(files, scratch, Encoder(named_tokenizer(tokenizer)), data)
+    if store.count == 0:
+        raise Refusal(f"Every row of {', '.join(data.path)} is empty. Name other data, or another --column.")
+    if data.columns and not findings.fields_used:
+        raise Refusal("--column has no effect on plain text files. Remove it.")
+    move_into_pair(store.inside(scratch), prefix)
+    return Loaded(str(prefix), store, findings)
