@@ -1,0 +1,114 @@
+import json
+import shutil
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sentencepiece import SentencePieceProcessor
+from tokenizers import ByteLevelBPETokenizer
+
+from manyhead.conf.errors import Refusal
+from manyhead.conf.schema import Config, Model
+from manyhead.trainers.data import plain
+from manyhead.trainers.data.tokenizer import load_tokenizer, named_tokenizer, tokenizer_fingerprint
+from tests.trainers.data.helpers import BOS, Run, byte_tokenizer
+
+TEXT = "  The class  statement,\n\n\t天工大模型 🙂 naïve 12345 "
+
+
+def pretrained(folder):
+    return load_tokenizer(Config(model=Model(pretrained=str(folder))))
+
+
+def test_the_byte_tokenizer_gives_utf8():
+    assert byte_tokenizer()(TEXT)["input_ids"] == [BOS, *TEXT.encode()]
+    assert byte_tokenizer().decode(list(TEXT.encode())) == TEXT
+
+
+def test_a_sentencepiece_model_behind_a_custom_class_gives_the_librarys_ids(skywork_folder, english):
+    tokenizer = pretrained(skywork_folder)
+    original = SentencePieceProcessor(model_file=str(skywork_folder / "tokenizer.model"))
+
+    @settings(max_examples=50)
+    @given(st.lists(st.sampled_from([" ", "\n", "the", "天工", "1"]) | st.text(max_size=2)).map("".join))
+    def agree(text):
+        assert tokenizer(text)["input_ids"] == [1, *original.encode(text)]
+
+    agree()
+    assert tokenizer(english)["input_ids"] == [1, *original.encode(english)]
+    assert (tokenizer.eos_token_id, len(tokenizer)) == (2, 800)
+
+
+@pytest.mark.parametrize("declared", [None, "GPT2Tokenizer", "AquilaTokenizer"])
+def test_vocab_and_merges_load_whatever_class_is_declared(aquila_folder, tmp_path, declared):
+    folder = shutil.copytree(aquila_folder, tmp_path / "model")
+    if declared:
+        config = {"tokenizer_class": declared, "auto_map": {"AutoTokenizer": ["custom.AquilaTokenizer", None]}}
+        (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    original = ByteLevelBPETokenizer(str(folder / "vocab.json"), str(folder / "merges.txt"))
+    assert pretrained(folder)(TEXT)["input_ids"] == original.encode(TEXT).ids
+
+
+@pytest.fixture(params=["bytes", "skywork_folder", "aquila_folder"])
+def tokenizer(request):
+    return byte_tokenizer() if request.param == "bytes" else pretrained(request.getfixturevalue(request.param))
+
+
+def test_an_export_beside_a_llama_loads_in_plain_transformers_with_the_same_ids(tokenizer, tmp_path):
+    from transformers import AutoTokenizer
+
+    tokenizer.save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    exported = AutoTokenizer.from_pretrained(tmp_path)
+    assert exported(TEXT)["input_ids"] == tokenizer(TEXT)["input_ids"]
+    assert exported.eos_token_id == tokenizer.eos_token_id
+    assert "auto_map" not in (tmp_path / "tokenizer_config.json").read_text()
+    assert tokenizer_fingerprint(pretrained(tmp_path)) == tokenizer_fingerprint(tokenizer)
+
+
+def assert_pieces_give_the_ids_of_the_whole(tokenizer, text, tmp_path, monkeypatch):
+    monkeypatch.setattr(plain, "PIECE", 300)
+    text += "天工大模型你好" * 900 + "a  b\n\n\n 1234567 " * 300 + "end\n"
+    (tmp_path / "book.txt").write_text(text)
+    run = Run(tmp_path, tmp_path / "book.txt", tokenizer=tokenizer, workers=3)
+    assert run.stream() == [*tokenizer(text)["input_ids"], tokenizer.eos_token_id]
+
+
+def test_a_long_text_tokenised_in_pieces_gives_the_ids_of_the_whole(tokenizer, english, tmp_path, monkeypatch):
+    assert_pieces_give_the_ids_of_the_whole(tokenizer, english, tmp_path, monkeypatch)
+
+
+@pytest.mark.download
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
+def test_so_it_does_with_released_tokenizers(name, english, tmp_path, monkeypatch):
+    assert_pieces_give_the_ids_of_the_whole(named_tokenizer(name), english, tmp_path, monkeypatch)
+
+
+def test_the_fingerprint_follows_what_changes_the_ids(aquila_folder):
+    tokenizer = pretrained(aquila_folder)
+    seen = [tokenizer_fingerprint(tokenizer)]
+    tokenizer("use leaves truncation switched on", truncation=True, max_length=2)
+    assert tokenizer_fingerprint(tokenizer) == seen[0]
+    for change in (
+        lambda: tokenizer.add_tokens(["new"]),
+        lambda: setattr(tokenizer, "eos_token", "new"),
+        lambda: setattr(tokenizer, "add_bos_token", True),
+        lambda: setattr(tokenizer, "chat_template", "{{ messages }}"),
+    ):
+        change()
+        seen.append(tokenizer_fingerprint(tokenizer))
+    assert len(set(seen)) == 5
+
+
+def test_a_model_without_a_tokenizer_has_none_but_a_broken_one_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    assert pretrained(tmp_path) is None
+    with pytest.raises(Refusal, match=r"holds no tokenizer\.json"):
+        named_tokenizer(str(tmp_path))
+    for declared, message in [("LlamaTokenizer", "lacks its vocabulary"), ("OwnTokenizer", "needs its own code")]:
+        (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": declared}))
+        with pytest.raises(Refusal, match=message):
+            pretrained(tmp_path)
+    (tmp_path / "tokenizer.json").write_text("{")
+    with pytest.raises(Refusal, match="cannot be loaded"):
+        pretrained(tmp_path)
