@@ -21,6 +21,7 @@ from manyhead.trainers.feeder import Feeder, Stream
 from manyhead.trainers.loss import LossScale
 from manyhead.trainers.models.flops import FlopCounter
 from manyhead.trainers.models.initial import InitialWeights, derived_seed
+from manyhead.trainers.models.lora import starting_weights
 from manyhead.trainers.models.pretrained import PretrainedWeights
 from manyhead.trainers.schedule import learning_rate
 from manyhead.trainers.world import World
@@ -120,7 +121,8 @@ def build_trainer(
     if step := store.latest():
         progress = checkpointer.restore(step)
     else:
-        engine.load_weights(PretrainedWeights(pretrained, cfg.model.config) if pretrained else InitialWeights(cfg))
+        base = PretrainedWeights(pretrained, cfg.model.config) if pretrained else InitialWeights(cfg)
+        engine.load_weights(starting_weights(cfg, base))
         progress = Progress()
     feeder = Feeder(cfg, world, engine.data_rank, train, held_out)
     return Trainer(cfg, world, engine, feeder, checkpointer, FlopCounter(cfg.model.config), progress)

@@ -4,28 +4,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
 
 from manyhead.conf.schema import Config
-from manyhead.trainers.models.config import transformers_config
-
-
-def skeleton(fields: dict[str, Any]) -> Any:
-    """Parameters on the meta device, and buffers on the host, all still without values."""
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(transformers_config(fields), dtype=torch.float32)
-    for module in model.modules():
-        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
-            setattr(module, name, torch.zeros_like(buffer, device="cpu"))
-    return model
+from manyhead.trainers.models.lora import add_adapters
+from manyhead.trainers.models.skeleton import skeleton
 
 
 def build_model(cfg: Config) -> Any:
     """The model to train: parameters on the meta device, and buffers, such as rotary frequencies, with their values."""
     model = skeleton(cfg.model.config)
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(cfg.train.seed)
+        torch.default_generator.manual_seed(cfg.train.seed)
         model.initialize_weights()
+    if cfg.model.lora:
+        add_adapters(model, cfg.model.lora)
     return model
 
 

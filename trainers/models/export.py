@@ -12,8 +12,9 @@ from torch import Tensor
 from manyhead.conf.schema import Config, known
 from manyhead.records.files import sync, write_json
 from manyhead.trainers.accelerator import DTYPES, GIB
-from manyhead.trainers.models.build import named_weights, skeleton
+from manyhead.trainers.models.build import named_weights
 from manyhead.trainers.models.naming import released
+from manyhead.trainers.models.skeleton import skeleton
 from manyhead.trainers.models.weights import Weights
 
 SAFETENSORS_DTYPES = {

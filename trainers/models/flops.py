@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from manyhead.trainers.models.build import decoder_layers, skeleton
+from manyhead.trainers.models.build import decoder_layers
+from manyhead.trainers.models.skeleton import skeleton
 
 ROUTERS = ("gate.weight", "router.weight")
 

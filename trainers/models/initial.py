@@ -4,7 +4,6 @@ The model's own class says how each weight is drawn. Its initialisation runs on 
 it costs nothing; what it does to each parameter is recorded, and replayed on the blocks that a rank needs.
 """
 
-import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Callable
@@ -19,16 +18,13 @@ from transformers.initialization import TORCH_INIT_FUNCTIONS
 
 from manyhead.conf.errors import Refusal
 from manyhead.conf.schema import Config
-from manyhead.trainers.models.build import skeleton
+from manyhead.trainers.models.seeds import derived_seed
+from manyhead.trainers.models.skeleton import skeleton
 
 BLOCK = 2**16  # elements; part of what a seed means, so it can never change
 OVERWRITING = {"normal_", "uniform_", "fill_", "zero_", "trunc_normal_"}
 ELEMENTWISE = OVERWRITING | {"mul_", "div_", "add_", "sub_", "clamp_"}
 OUTPUT_PROJECTIONS = ("o_proj.weight", "down_proj.weight", "experts.down_proj")
-
-
-def derived_seed(*parts: object) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,10 @@ from safetensors import safe_open
 from torch import Tensor
 
 from manyhead.conf.errors import Refusal, refuse_any
-from manyhead.trainers.models.build import named_weights, skeleton
+from manyhead.trainers.models.build import named_weights
 from manyhead.trainers.models.folder import weight_files
 from manyhead.trainers.models.naming import Origin, origins
+from manyhead.trainers.models.skeleton import skeleton
 
 # Older checkpoints store what the model now computes.
 DERIVED = [r"rotary_emb\.inv_freq$", r"\.(attn|attention)\.(masked_)?bias$"]

@@ -13,6 +13,11 @@ class Weights(Protocol):
         """A range of the first dimension of the weight that the stock model knows by this name."""
 
 
+def rows_of(values: Tensor, rows: slice) -> Tensor:
+    """A scalar has no rows, and is always read whole."""
+    return values[rows] if values.ndim else values
+
+
 def local_part(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 

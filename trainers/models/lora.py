@@ -1,0 +1,167 @@
+"""LoRA through peft. The adapters are put into the stock model, so an engine only sees weights that are frozen or not.
+
+A targeted module `m` then has `m.base_layer.weight`, `m.lora_A.default.weight` and `m.lora_B.default.weight`.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from manyhead.conf.errors import Refusal, did_you_mean, refuse_any
+from manyhead.conf.schema import Config, Lora, known
+from manyhead.trainers.models.seeds import derived_seed
+from manyhead.trainers.models.skeleton import skeleton
+from manyhead.trainers.models.weights import Weights
+
+ALL_LINEAR = "all-linear"  # peft's name for every linear module but the output projection
+BASE, DOWN, UP = ".base_layer", ".lora_A.default", ".lora_B.default"
+
+
+class Adapters:
+    """What `model.lora` means for a stock model."""
+
+    def __init__(self, lora: Lora, model: Any) -> None:
+        self.lora = lora
+        self.modules: dict[str, nn.Module] = dict(model.named_modules())
+        users = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+        self.adaptable = [
+            name
+            for name, module in self.modules.items()
+            if isinstance(module, nn.Linear | Conv1D) and users[id(module.weight)] == 1
+        ]
+        self.targets = [name for name in self.adaptable if _matches(name, lora.targets)]
+        if ALL_LINEAR in lora.targets:
+            output = model.get_output_embeddings()
+            self.targets = [name for name in self.adaptable if name in self.targets or self.modules[name] is not output]
+        self.trained_in_full = self._with_tied([name for name in self.modules if _matches(name, lora.also_train)])
+        refuse_any(self._problems())
+
+    def peft_config(self, **fields: Any) -> Any:
+        from peft import LoraConfig  # takes seconds, and most runs have no use for it
+
+        return LoraConfig(
+            task_type="CAUSAL_LM",
+            r=self.lora.rank,
+            lora_alpha=self.lora.alpha,
+            lora_dropout=self.lora.dropout,
+            target_modules=self.targets if ALL_LINEAR in self.lora.targets else self.lora.targets,
+            fan_in_fan_out=self.is_transposed(self.targets[0]),
+            **fields,
+        )
+
+    def is_transposed(self, target: str) -> bool:
+        """GPT-2 and its kin store a weight as [inputs, outputs]."""
+        return isinstance(self.modules[target], Conv1D)
+
+    def shapes(self, target: str) -> dict[str, tuple[int, int]]:
+        shape = self.modules[target].get_parameter("weight").shape
+        outputs, inputs = reversed(shape) if self.is_transposed(target) else shape
+        return {f"{target}{DOWN}.weight": (self.lora.rank, inputs), f"{target}{UP}.weight": (outputs, self.lora.rank)}
+
+    def _with_tied(self, names: list[str]) -> list[str]:
+        """The modules that hold the weights of these. A tied weight is trained wherever it is used."""
+        trained = {id(weight) for name in names for weight in self.modules[name].parameters()}
+        return [
+            name
+            for name, module in self.modules.items()
+            if any(id(weight) in trained for weight in module.parameters(recurse=False))
+        ]
+
+    def _problems(self) -> Iterator[str]:
+        options = sorted({_last(name) for name in self.adaptable})
+        if not self.lora.targets:
+            yield f"model.lora.targets is empty. Choose from {', '.join(options)}, or write {ALL_LINEAR}."
+        for target in set(self.lora.targets) - {ALL_LINEAR}:
+            matched = [name for name in self.modules if _matches(name, [target])]
+            if not matched:
+                yield (
+                    f"model.lora.targets: the model has no module {target}.{did_you_mean(target, options)} "
+                    f"Its linear modules are {', '.join(options)}."
+                )
+            elif unfit := [name for name in matched if name not in self.adaptable]:
+                yield (
+                    f"model.lora.targets: {unfit[0]} is no linear module, or shares its weight with another. "
+                    "Move it to model.lora.also_train."
+                )
+        weighty = [name for name, module in self.modules.items() if list(module.parameters())]
+        for wanted in self.lora.also_train:
+            if not any(_matches(name, [wanted]) for name in weighty):
+                hint = did_you_mean(wanted, {_last(name) for name in weighty}, always=True)
+                yield f"model.lora.also_train: the model has no module {wanted} with weights.{hint}"
+        if both := [name for name in self.targets if name in self.trained_in_full]:
+            yield f"{both[0]} is in both model.lora.targets and model.lora.also_train. Take it out of one."
+
+
+def add_adapters(model: Any, lora: Lora) -> None:
+    """Freezes all but the adapters and `also_train`. Like the model's, the adapters' weights have no values yet."""
+    from peft import inject_adapter_in_model
+
+    adapters = Adapters(lora, model)
+    expected = {name for target in adapters.targets for name in adapters.shapes(target)}
+    try:
+        with torch.device("meta"):
+            inject_adapter_in_model(adapters.peft_config(), model)
+    except ValueError as error:
+        raise Refusal(f"peft cannot adapt this model: {error} Change model.lora.targets.") from error
+    if others := sorted(expected ^ {name for name, weight in model.named_parameters() if weight.requires_grad}):
+        raise Refusal(
+            f"For this model, peft takes model.lora.targets to include {others[0]}, which is in no linear module. "
+            "Name attention's projections, or give longer names, such as shared_experts.up_proj."
+        )
+    for name in adapters.trained_in_full:
+        for weight in adapters.modules[name].parameters(recurse=False):
+            weight.requires_grad = True
+
+
+def starting_weights(cfg: Config, base: Weights) -> Weights:
+    """The weights of `build_model(cfg)`, given those of the stock model."""
+    return _FreshAdapters(cfg, base) if cfg.model.lora else base
+
+
+class _FreshAdapters:
+    """peft's own start, which changes no output: A is drawn as a linear module's weight is, and B is zero."""
+
+    def __init__(self, cfg: Config, base: Weights) -> None:
+        self.seed, self.base = cfg.train.seed, base
+        adapters = Adapters(known(cfg.model.lora), skeleton(cfg.model.config))
+        self.shapes = {name: shape for target in adapters.targets for name, shape in adapters.shapes(target).items()}
+
+    def read(self, name: str, rows: slice = slice(None)) -> Tensor:
+        if name not in self.shapes:
+            return self.base.read(name.replace(BASE, ""), rows)
+        values = torch.zeros(self.shapes[name])
+        if DOWN in name:
+            generator = torch.Generator().manual_seed(derived_seed(self.seed, name))
+            nn.init.kaiming_uniform_(values, a=math.sqrt(5), generator=generator)
+        return values[rows]
+
+
+class StockWeights:
+    """The stock model's weights, from those of a model with adapters, which are merged in or left out."""
+
+    def __init__(self, adapters: Adapters, adapted: Weights, merge: bool) -> None:
+        self.adapters, self.adapted, self.merge = adapters, adapted, merge
+
+    def read(self, name: str, rows: slice = slice(None)) -> Tensor:
+        module, _, kind = name.rpartition(".")
+        if module not in self.adapters.targets:
+            return self.adapted.read(name, rows)
+        values = self.adapted.read(f"{module}{BASE}.{kind}", rows)
+        if not (self.merge and kind == "weight"):
+            return values
+        down, up = (self.adapted.read(f"{module}{factor}.weight").float() for factor in (DOWN, UP))
+        change = up @ down * (self.adapters.lora.alpha / self.adapters.lora.rank)
+        return values.float() + (change.T if self.adapters.is_transposed(module) else change)[rows]
+
+
+def _matches(module: str, wanted: list[str]) -> bool:
+    return any(module == name or module.endswith(f".{name}") for name in wanted)
+
+
+def _last(module: str) -> str:
+    return module.rpartition(".")[2]
