@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from manyhead.trainers.data.sample import IGNORED, Sample
@@ -25,6 +26,14 @@ class Batch:
     def to(self, device: torch.device) -> "Batch":
         tensors = (self.inputs, self.targets, self.positions, self.owners)
         inputs, targets, positions, owners = (tensor.to(device, non_blocking=True) for tensor in tensors)
+        return Batch(inputs, targets, positions, owners, self.packed)
+
+    def padded(self, multiple: int) -> "Batch":
+        """With a length that is a multiple of this."""
+        extra = -self.inputs.size(1) % multiple
+        fillers = ((self.inputs, 0), (self.targets, IGNORED), (self.owners, PADDING))
+        inputs, targets, owners = (F.pad(tensor, (0, extra), value=filler) for tensor, filler in fillers)
+        positions = torch.cat([self.positions, self.positions[:, -1:] + torch.arange(1, extra + 1)], dim=1)
         return Batch(inputs, targets, positions, owners, self.packed)
 
     def target_count(self) -> int:

@@ -11,8 +11,11 @@ from manyhead.trainers.data.sample import IGNORED
 
 def summed_loss(model: nn.Module, batch: Batch) -> Tensor:
     """Cross-entropy summed over the batch's targets: only the whole step knows what to divide it by."""
-    logits = model(**batch.model_arguments()).logits
-    return F.cross_entropy(logits.flatten(0, 1).float(), batch.targets.flatten(), ignore_index=IGNORED, reduction="sum")
+    return cross_entropy(model(**batch.model_arguments()).logits, batch.targets)
+
+
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), ignore_index=IGNORED, reduction="sum")
 
 
 class LossScale:

@@ -2,60 +2,68 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from manyhead.conf.schema import Config
 from manyhead.trainers.batches import Batch
 from manyhead.trainers.engines.base import MODEL, MOMENTS, Engine, adamw_arguments
-from manyhead.trainers.loss import summed_loss
-from manyhead.trainers.models.build import build_model, named_weights
 from manyhead.trainers.models.weights import Weights, fill, local_part
-from manyhead.trainers.parallel.recompute import apply_recomputation
-from manyhead.trainers.parallel.sharding import apply_sharding, begin_micro_batch, materialize
+from manyhead.trainers.parallel.model import ParallelModel
+from manyhead.trainers.parallel.parts import complete_gradients
+from manyhead.trainers.parallel.piece import Piece
+from manyhead.trainers.parallel.pipeline.stage import Stage
+from manyhead.trainers.parallel.sharding import begin_backward, begin_step, free_gathered_weights
 from manyhead.trainers.world import World
+
+EVALUATION_ROUND = 64  # micro-batches that are on the device at once; a pipeline drains between rounds
 
 
 class TorchEngine(Engine):
     def __init__(self, cfg: Config, world: World) -> None:
         super().__init__(cfg, world)
-        self.data_rank = world.rank
-        self.device = world.accelerator.device
-        self.model = build_model(cfg)
-        apply_recomputation(self.model, cfg)
-        apply_sharding(self.model, cfg, world.accelerator)
-        materialize(self.model, cfg, self.device)
-
-        self.trained = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
-        self.optimizer = torch.optim.AdamW(**adamw_arguments(cfg.optim, self.model), fused=True)
-        for weight in self.trained.values():  # Adam would wait for its first step, but a checkpoint needs a place
-            moments = {moment: torch.zeros_like(weight) for moment in MOMENTS}
-            self.optimizer.state[weight] = {"step": torch.zeros((), device=local_part(weight).device), **moments}
+        self.model = ParallelModel(cfg, world.accelerator)
+        self.data_rank = self.model.meshes.data_rank
+        self.trained = {name: part for name, part in self.model.parts.items() if part.weight.requires_grad}
+        self.optimizer = _adamw(cfg, self.model)
 
     def load_weights(self, weights: Weights) -> None:
-        fill(named_weights(self.model), weights)
+        fill(self._weights(), weights)
 
     def forward_backward(self, batches: Sequence[Batch], tokens: int, loss_scale: float) -> dict[str, Any]:
-        self.model.train()
-        total = torch.zeros((), dtype=torch.float64, device=self.device)
-        for index, batch in enumerate(batches, start=1):
-            begin_micro_batch(self.model, self.cfg, last=index == len(batches))
-            loss = summed_loss(self.model, batch.to(self.device))
-            (loss * (loss_scale * self.world.size / tokens)).backward()  # FSDP averages over the ranks
-            total += loss.detach()
-        return {"loss": self.world.sum(total.item())[0] / tokens}
+        model, routing, zero = self.model, self.model.routing, self.cfg.parallelism.zero
+        losses: list[Tensor] = []
+
+        def forward(stage: Stage, piece: Piece, hidden: Tensor | None) -> list[Tensor]:
+            with routing.watch() as decisions:
+                output = stage(piece, hidden)
+            if stage.is_last:
+                losses.append(output.detach())
+                output = output * (loss_scale / tokens)
+            return [output, *(loss * loss_scale for loss in routing.account(decisions, piece) if loss.requires_grad)]
+
+        model.modules.train()
+        routing.begin_step()
+        begin_step(model.stages, zero)
+        model.pipeline.train([model.piece_of(batch) for batch in batches], forward, partial(begin_backward, zero=zero))
+        complete_gradients(list(self.trained.values()), model.meshes)
+        return {"loss": self._over_all_ranks(losses) / tokens, **routing.end_step()}
 
     def update(self, lr: float, loss_scale: float) -> float:
-        gradients = [weight.grad for weight in self.trained.values() if weight.grad is not None]
-        norm = self._global_norm(gradients) / loss_scale
+        parts = [part for part in self.trained.values() if part.weight.grad is not None]
+        gradients = [local_part(part.weight.grad) for part in parts if part.weight.grad is not None]
+        norms = torch.stack(torch._foreach_norm(gradients)).tolist()
+        squares = sum(norm * norm / part.copies for norm, part in zip(norms, parts, strict=True))
+        norm = math.sqrt(self.world.sum(squares)[0]) / loss_scale
         if math.isfinite(norm):
             clip = self.cfg.optim.clip
             factor = (min(1.0, clip / (norm + 1e-6)) if clip else 1.0) / loss_scale
             if factor != 1:
-                torch._foreach_mul_([local_part(gradient) for gradient in gradients], factor)
+                torch._foreach_mul_(gradients, factor)
             for group in self.optimizer.param_groups:
                 group["lr"] = lr
             self.optimizer.step()
@@ -67,31 +75,55 @@ class TorchEngine(Engine):
 
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> float:
-        self.model.eval()
-        total = sum(summed_loss(self.model, batch.to(self.device)).item() for batch in batches)
-        for module in self.model.modules():  # with no backward pass, nothing else frees the gathered weights
-            if hasattr(module, "reshard"):
-                module.reshard()
-        return self.world.sum(total)[0]
+        losses: list[Tensor] = []
+
+        def forward(stage: Stage, piece: Piece, hidden: Tensor | None) -> list[Tensor]:
+            output = stage(piece, hidden)
+            if stage.is_last:
+                losses.append(output)
+            return [output]
+
+        self.model.modules.eval()
+        pieces = map(self.model.piece_of, batches)
+        while some := list(islice(pieces, EVALUATION_ROUND)):
+            self.model.pipeline.evaluate(some, forward)
+        free_gathered_weights(self.model.stages)
+        return self._over_all_ranks(losses)
 
     def state(self) -> dict[str, Tensor]:
-        state = {MODEL + name: weight.detach() for name, weight in named_weights(self.model).items()}
-        for name, weight in self.trained.items():
-            state |= {f"{moment}.{name}": self.optimizer.state[weight][moment] for moment in MOMENTS}
+        state = {MODEL + name: weight for name, weight in self._weights().items()}
+        for name, part in self.trained.items():
+            adam = self.optimizer.state[part.weight]
+            state |= {f"{moment}.{name}": part.in_whole(adam[moment]) for moment in MOMENTS}
         return state
 
     def load_state(self, state: dict[str, Tensor], updates: int) -> None:
         for adam in self.optimizer.state.values():  # the rest was read in place
             adam["step"].fill_(updates)
 
-    def _global_norm(self, gradients: list[Tensor]) -> float:
-        norms = torch.stack(torch._foreach_norm([local_part(gradient) for gradient in gradients])).tolist()
-        squares = sum(norm * norm / _copies(gradient) for norm, gradient in zip(norms, gradients, strict=True))
-        return math.sqrt(self.world.sum(squares)[0])
+    def gradients(self) -> dict[str, Tensor]:
+        """Between `forward_backward` and `update`: this pipeline rank's, named and shaped as the stock weights are."""
+        gradients = ((name, part, part.weight.grad) for name, part in self.trained.items())
+        return {name: part.in_whole(gradient) for name, part, gradient in gradients if gradient is not None}
+
+    def _weights(self) -> dict[str, Tensor]:
+        return {name: part.in_whole(part.weight) for name, part in self.model.parts.items()} | self.model.buffers
+
+    def _over_all_ranks(self, losses: list[Tensor]) -> float:
+        mine = math.fsum(torch.stack(losses).tolist()) if losses else 0.0
+        return self.world.sum(mine)[0] / self.cfg.parallelism.tp  # tensor-parallel ranks all have the same losses
 
 
-def _copies(tensor: Tensor) -> int:
-    """How many ranks hold this rank's part of it."""
-    assert isinstance(tensor, DTensor)
-    sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
-    return math.prod(size for size, placement in sizes if placement.is_replicate())
+def _adamw(cfg: Config, model: ParallelModel) -> torch.optim.AdamW:
+    arguments = adamw_arguments(cfg.optim, model.modules)
+    arguments["params"] = [  # one fused step covers one mesh, and the experts may have their own
+        group | {"params": [weight for weight in group["params"] if weight.device_mesh == mesh]}
+        for group in arguments["params"]
+        for mesh in dict.fromkeys(weight.device_mesh for weight in group["params"])
+    ]
+    optimizer = torch.optim.AdamW(**arguments, fused=True)
+    for group in optimizer.param_groups:  # Adam would wait for its first step, but a checkpoint needs a place
+        for weight in group["params"]:
+            moments = {moment: torch.zeros_like(weight) for moment in MOMENTS}
+            optimizer.state[weight] = {"step": torch.zeros((), device=local_part(weight).device), **moments}
+    return optimizer

@@ -1,0 +1,137 @@
+"""Every layout gives the gradients, weights and losses of a plain single-process loop."""
+
+from functools import cache
+
+import pytest
+
+from manyhead.conf.families import FAMILIES, PACKABLE
+from tests.support.reference import LLAMA, MIXTRAL, assert_same_curve, plain_loop
+from tests.support.training import in_steps
+from tests.trainers.parallel.harness import (
+    MODELS,
+    ROWS,
+    assert_matches_plain_loop,
+    case,
+    deeper,
+    starting_model,
+    train_with_gradients,
+)
+
+TIED, DEEPSEEK = {**LLAMA, "tie_word_embeddings": True}, MODELS["deepseek_v3"]
+# More experts than a short row has choices, and a width that the grouped kernel does not take.
+SPARSE = {**MIXTRAL, "num_local_experts": 64, "num_experts_per_tok": 1, "intermediate_size": 10}
+LEAN = {"recompute": "mlp", "offload_attention": True}
+RECIPE = {"pp": 2, "layers_per_stage": 1, "cp": 2, "ep": 2, "zero": 1, **LEAN}
+
+# Each list shares one spawn of that many ranks.
+SPAWNS = {
+    ("packed", 1): [case(MODELS[family], micro_batch=8, pack=True) for family in sorted(PACKABLE)],
+    ("alone", 2): [
+        case(MODELS["llama"], tp=2, micro_batch=2),
+        case(deeper(TIED, 3), pp=2, micro_batch=2),
+        case(deeper(LLAMA, 5), pp=2, layers_per_stage=1, micro_batch=2, recompute="layer", recompute_layers=1),
+        case(LLAMA, cp=2, micro_batch=4),
+        case(DEEPSEEK, cp=2, micro_batch=4, **LEAN),
+        case(MODELS["mistral"], cp=2, micro_batch=8, pack=True),
+        case(MIXTRAL, ep=2, micro_batch=2),
+        case(SPARSE, ep=2, micro_batch=2, zero=3, recompute="layer"),
+        case(MIXTRAL, zero=1, micro_batch=2, recompute="layer", recompute_layers=1, offload_attention=True),
+    ],
+    ("pairs", 4): [
+        case(TIED, tp=2, pp=2, micro_batch=4, pack=True),
+        case(MODELS["qwen3"], tp=2, cp=2, micro_batch=4, recompute="layer"),
+        case(DEEPSEEK, tp=2, ep=4, zero=3, micro_batch=2, **LEAN),
+        case(MODELS["qwen2"], tp=2, zero=3, micro_batch=2, offload="all"),
+        case(LLAMA, pp=2, cp=2, zero=2, micro_batch=4),
+        case(MODELS["qwen3_moe"], pp=2, ep=2, micro_batch=2),
+        case(deeper(MIXTRAL, 4), pp=2, layers_per_stage=1, zero=3, micro_batch=2),
+        case(MODELS["qwen2_moe"], cp=2, ep=2, zero=2, replicas=2, micro_batch=2),
+    ],
+    ("recipe", 8): [case(deeper(MIXTRAL, 4), **RECIPE, micro_batch=2)],
+}
+SLOW_SPAWNS = {
+    ("deep", 4): [
+        case(deeper(TIED, 6), pp=4, layers_per_stage=1),
+        case(deeper(LLAMA, 5), pp=4, micro_batch=4),
+        case(DEEPSEEK, cp=4, micro_batch=4, zero=1),
+        case(LLAMA, cp=4, micro_batch=4, pack=True),
+        case({**LLAMA, "num_key_value_heads": 4}, tp=4, micro_batch=4, recompute="mlp"),
+        case({**MIXTRAL, "num_local_experts": 6}, ep=2, zero=3, micro_batch=2),
+        case(MIXTRAL, tp=2, zero=2, micro_batch=2),
+    ],
+    ("families", 8): [
+        case(fields, tp=2, pp=2, cp=2, ep=2 if FAMILIES[family].router else 1, zero=index % 4, micro_batch=4, **LEAN)
+        for index, (family, fields) in enumerate(MODELS.items())
+    ],
+    ("mixed", 8): [
+        case(deeper(DEEPSEEK, 3), pp=2, tp=2, ep=4, zero=3, micro_batch=2, pack=True, recompute="layer"),
+        case(TIED, tp=2, zero=3, replicas=2, micro_batch=2),
+    ],
+}
+CASES = [
+    pytest.param(spawn, index, id=f"{spawn[1]} ranks: {each}", marks=[pytest.mark.slow] * (spawn in SLOW_SPAWNS))
+    for spawn, cases in (SPAWNS | SLOW_SPAWNS).items()
+    for index, each in enumerate(cases)
+]
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    @cache
+    def run(spawn):
+        jobs = [each.job(tmp_path_factory.mktemp(spawn[0])) for each in (SPAWNS | SLOW_SPAWNS)[spawn]]
+        try:
+            return list(zip(jobs, train_with_gradients(spawn[1], *jobs), strict=True))
+        except Exception as error:  # cached too, or each of the spawn's cases would run it again
+            return error
+
+    return run
+
+
+@pytest.mark.parametrize(("spawn", "index"), CASES)
+def test_the_layout_matches_a_plain_loop(outcomes, spawn, index):
+    if isinstance(results := outcomes(spawn), Exception):
+        raise results
+    assert_matches_plain_loop(*results[index])
+
+
+def test_every_declared_family_has_a_model_here():
+    assert MODELS.keys() == FAMILIES.keys()
+
+
+@pytest.mark.gpu
+def test_one_cuda_device_matches_a_plain_loop(tmp_path):
+    jobs = [case(fields, micro_batch=4, pack=True, **LEAN).job(tmp_path / name) for name, fields in MODELS.items()]
+    for job, rows in zip(jobs, train_with_gradients(1, *jobs, device="cuda"), strict=True):
+        assert_matches_plain_loop(job, rows)
+
+
+def test_a_checkpoint_continues_under_any_other_layout(tmp_path):
+    model, rows = {**MIXTRAL, "tie_word_embeddings": True}, []
+    for steps, layout in enumerate([{"pp": 2, "cp": 2, "ep": 2, "zero": 1}, {"tp": 2, "zero": 3}, {}], start=1):
+        job = case(model, **layout, steps=steps, micro_batch=4).job(tmp_path)
+        rows += train_with_gradients(4 if layout else 1, job)[0]
+    assert_matches_plain_loop(job, rows)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layout"),
+    [
+        (4, {"pp": 2, "cp": 2, "ep": 2, "zero": 1, **LEAN}),
+        pytest.param(4, {"tp": 2, "ep": 4, "zero": 3, "pack": True}, marks=pytest.mark.slow),
+    ],
+)
+def test_16_bit_training_stays_near_fp32(tmp_path, ranks, layout):
+    fields = {**MIXTRAL, "num_experts_per_tok": 4}  # all of them, since rounding would change a close choice
+    precisions = {"bf16": {}, "fp16": {"loss_scale": 2**22}}
+    jobs = [
+        case(fields, **layout, micro_batch=2, precision=name, **rest).job(tmp_path / name)
+        for name, rest in precisions.items()
+    ]
+    bf16, fp16 = train_with_gradients(ranks, *jobs)
+
+    expected = plain_loop(starting_model(fields), in_steps(ROWS))
+    assert_same_curve(bf16, expected, tolerance=2e-2)
+    assert bf16[0]["grad_norm"] != pytest.approx(expected[0]["grad_norm"], rel=1e-6)
+    assert_same_curve(fp16, expected, tolerance=3e-3)
+    assert fp16[0]["loss_scale"] < 2**22  # it overflowed, and the step was repeated

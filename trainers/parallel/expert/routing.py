@@ -1,0 +1,88 @@
+"""What the routers choose over one step: the experts' load, and the balance loss.
+
+In one layer, a sample's balance loss is E × Σ f × P over its E experts. f is the expert's share of the sample's
+choices, and P the sample's mean probability for it. An even load gives 1. Since a sample is the unit, neither
+layout, micro-batch nor packing changes it.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from manyhead.conf.families import FAMILIES
+from manyhead.conf.schema import Config
+from manyhead.trainers.batches import PADDING
+from manyhead.trainers.parallel.expert.dispatch import routed_experts, tally
+from manyhead.trainers.parallel.piece import Piece
+
+Decisions = dict[nn.Module, tuple[Tensor, Tensor, Tensor]]  # each router's logits, weights and choices
+
+
+class Routing:
+    def __init__(self, cfg: Config, layers: list[Any], sequence: dist.ProcessGroup, device: torch.device) -> None:
+        """`layers` are all of the model's, also those of other ranks. The `sequence` ranks share each row."""
+        family = FAMILIES.get(cfg.model.config["model_type"])
+        self.scores = family.router if family else None
+        self.routers = [layer.mlp.gate for layer in layers if self.scores and routed_experts(layer)]
+        self.experts = self.routers[0].num_experts if self.routers else 0
+        self.weight, self.samples, self.sequence = cfg.model.balance_loss, cfg.train.global_batch, sequence
+        self.load = torch.zeros(len(self.routers), self.experts, dtype=torch.int64, device=device)
+        self.balance = torch.zeros((), device=device)
+
+    def begin_step(self) -> None:
+        self.load.zero_()
+        self.balance.zero_()
+
+    @contextmanager
+    def watch(self) -> Iterator[Decisions]:
+        """Around a forward pass. The hooks are gone by the time it is recomputed, so nothing is counted twice."""
+        decisions: Decisions = {}
+        with ExitStack() as hooks:
+            for router in self.routers:
+                hooks.enter_context(router.register_forward_hook(lambda by, _, made: decisions.update({by: made})))
+            yield decisions
+
+    def account(self, decisions: Decisions, piece: Piece) -> list[Tensor]:
+        """Count the load. Returns this rank's term of the step's weighted balance loss, if it has one."""
+        if not decisions:
+            return []
+        slots = piece.owners.flatten() - PADDING  # padding gets slot 0, which is then emptied
+        counts = torch.stack([self._by_slot(choices, slots, piece.samples + 1) for *_, choices in decisions.values()])
+        counts[:, 0] = 0
+        for router, its_counts in zip(decisions, counts, strict=True):
+            self.load[self.routers.index(router)] += its_counts.sum(dim=0)
+        if not self.weight:
+            return []
+
+        dist.all_reduce(counts, group=self.sequence)
+        losses = []
+        for (logits, _, choices), its_counts in zip(decisions.values(), counts, strict=True):
+            made = its_counts.sum(dim=1, keepdim=True).clamp(min=1)
+            shares, tokens = its_counts / made, made / choices.size(1)
+            losses.append((self._probabilities(logits) * (self.experts * shares / tokens)[slots]).sum())
+        loss = torch.stack(losses).sum() / self.samples
+        self.balance += loss.detach()
+        return [self.weight * loss]
+
+    def end_step(self) -> dict[str, float]:
+        """The step's metrics. From here on `load` is the whole step's, [layer with experts, expert], on every rank."""
+        if not self.routers:
+            return {}
+        dist.all_reduce(self.load)
+        relative = self.load * self.experts / self.load.sum(dim=1, keepdim=True)
+        metrics = {"expert_load_max": relative.max().item(), "expert_load_min": relative.min().item()}
+        if self.weight:
+            dist.all_reduce(self.balance)
+            metrics["balance_loss"] = self.balance.item() / len(self.routers)
+        return metrics
+
+    def _by_slot(self, choices: Tensor, slots: Tensor, size: int) -> Tensor:
+        return tally(slots[:, None] * self.experts + choices, size * self.experts).view(size, self.experts)
+
+    def _probabilities(self, logits: Tensor) -> Tensor:
+        # The softmax of log-sigmoids is the sigmoids divided by their sum.
+        return (nn.functional.logsigmoid(logits.float()) if self.scores == "sigmoid" else logits.float()).softmax(-1)

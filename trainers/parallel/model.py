@@ -1,0 +1,76 @@
+"""A stock model, spread over the ranks. This is the one place that says in which order the transforms apply."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from manyhead.conf.families import FAMILIES, Family
+from manyhead.conf.schema import Config
+from manyhead.trainers.accelerator import DTYPES, Accelerator
+from manyhead.trainers.batches import Batch
+from manyhead.trainers.loss import cross_entropy
+from manyhead.trainers.models.build import build_model, decoder_layers
+from manyhead.trainers.parallel.attention import apply_attention
+from manyhead.trainers.parallel.context.ring import Ring
+from manyhead.trainers.parallel.expert.dispatch import apply_expert_parallelism
+from manyhead.trainers.parallel.expert.routing import Routing
+from manyhead.trainers.parallel.mesh import Meshes
+from manyhead.trainers.parallel.offload import offload_attention
+from manyhead.trainers.parallel.parts import Inventory
+from manyhead.trainers.parallel.piece import Piece, cut_piece
+from manyhead.trainers.parallel.pipeline.runner import Pipeline
+from manyhead.trainers.parallel.pipeline.stage import LayerRange, Loss, Stage, WholeModel
+from manyhead.trainers.parallel.recompute import not_recomputed_whole, recompute
+from manyhead.trainers.parallel.sharding import apply_sharding, materialize
+from manyhead.trainers.parallel.tensor import apply_tensor_parallelism, split_cross_entropy
+
+
+class ParallelModel:
+    """This rank's share of it, with memory for the weights but no values yet."""
+
+    def __init__(self, cfg: Config, accelerator: Accelerator) -> None:
+        self.cfg, self.device = cfg, accelerator.device
+        self.meshes = Meshes(cfg, self.device.type)
+        self.ring = Ring(self.meshes.context, accelerator)
+        self.stock = build_model(cfg)  # what other ranks hold stays on the meta device
+        inventory = Inventory(self.stock)
+
+        family = FAMILIES.get(cfg.model.config["model_type"])
+        stages = self._split(self.stock, family) if family else {0: WholeModel(self.stock)}
+        self.stages = list(stages.values())
+        layers = [layer for stage in self.stages for layer in stage.layers]
+        recompute(layers, cfg.train)
+        if cfg.train.offload_attention:
+            offload_attention(not_recomputed_whole(layers, cfg.train), accelerator)
+        for stage in self.stages:
+            apply_sharding(stage, cfg, self.meshes, accelerator)
+            materialize(stage, cfg, self.device)
+
+        self.modules = nn.ModuleList(self.stages)
+        self.parts, self.buffers = inventory.held_by(self.modules, self.meshes)
+        self.pipeline = Pipeline(stages, self.meshes.pipeline, self._blank_hidden_states)
+        self.routing = Routing(cfg, decoder_layers(self.stock), self.meshes.sequence, self.device)
+
+    def piece_of(self, batch: Batch) -> Piece:
+        return cut_piece(batch.padded(self.cfg.parallelism.length_multiple), self.ring, self.meshes.tensor)
+
+    def _split(self, model: Any, family: Family) -> dict[int, Stage]:
+        layout, meshes = self.cfg.parallelism, self.meshes
+        loss: Loss = cross_entropy
+        apply_attention(model)
+        if layout.tp > 1:
+            apply_tensor_parallelism(model, family, meshes.tensor)
+            loss = partial(split_cross_entropy, vocabulary=model.config.vocab_size, group=meshes.tensor)
+        apply_expert_parallelism(model.model.layers, meshes.experts.split)
+
+        ranges = layout.stages(len(model.model.layers))
+        return {
+            index: LayerRange(model, ranges[index], index == 0, index == len(ranges) - 1, self.ring, loss)
+            for index in range(meshes.pipeline.rank(), len(ranges), layout.pp)
+        }
+
+    def _blank_hidden_states(self, piece: Piece) -> Tensor:
+        shape = (*piece.owners.shape, self.stock.config.hidden_size)
+        return torch.empty(shape, dtype=DTYPES[self.cfg.train.precision], device=self.device)

@@ -1,0 +1,90 @@
+"""Keeps what attention saves for the backward pass in host memory.
+
+It leaves when the attention's forward pass ends. It starts on its way back when the backward pass reaches the layer,
+so that it travels while the MLP's gradients are computed.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from manyhead.trainers.accelerator import Accelerator
+
+
+def offload_attention(layers: list[Any], accelerator: Accelerator) -> None:
+    for layer in layers:
+        offload = _Offload(layer.self_attn, accelerator)
+        layer.self_attn.forward = offload.forward
+        layer.register_forward_hook(offload.arrange_return)
+
+
+class _Parcel:
+    """One storage, however many views of it were saved."""
+
+    arrival: Callable[[], Tensor]
+
+    def __init__(self, tensor: Tensor, accelerator: Accelerator) -> None:
+        self.accelerator = accelerator
+        self.contents = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+
+    def send(self) -> None:
+        self.contents = self.accelerator.send_to_host(self.contents)
+
+    def fetch(self) -> None:
+        self.arrival = self.accelerator.fetch_from_host(self.contents)
+        del self.contents
+
+    def view_like(self, tensor: Tensor) -> Callable[[], Tensor]:
+        dtype, geometry = tensor.dtype, (tensor.storage_offset(), tensor.size(), tensor.stride())
+
+        def view() -> Tensor:
+            contents = self.arrival()
+            return contents.new_empty(0, dtype=dtype).set_(contents.untyped_storage(), *geometry)  # type: ignore[arg-type]
+
+        return view
+
+
+class _Offload:
+    def __init__(self, attention: nn.Module, accelerator: Accelerator) -> None:
+        self.attention, self.attend, self.accelerator = attention, attention.forward, accelerator
+        self.sent: list[_Parcel] = []
+
+    def forward(self, hidden_states: Tensor, position_embeddings: Any, **rest: Any) -> Any:
+        rotation = position_embeddings if isinstance(position_embeddings, tuple) else (position_embeddings,)
+        staying = {
+            _address(tensor) for tensor in (*self.attention.parameters(), *rotation)
+        }  # a copy would free nothing
+        parcels: dict[int, _Parcel] = {}
+
+        def pack(tensor: Tensor) -> Callable[[], Tensor]:
+            address = _address(tensor)
+            if address in staying or tensor.device != hidden_states.device or not tensor.numel():
+                kept = tensor.detach()
+                return lambda: kept
+            if address not in parcels:
+                parcels[address] = _Parcel(tensor, self.accelerator)
+            return parcels[address].view_like(tensor)
+
+        with saved_tensors_hooks(pack, lambda view: view()):
+            outputs = self.attend(hidden_states, position_embeddings=position_embeddings, **rest)
+        self.sent = [parcels.pop(address) for address in list(parcels)]  # autograd keeps `pack`, and so this dict
+        for parcel in self.sent:
+            parcel.send()
+        return outputs
+
+    def arrange_return(self, layer: nn.Module, inputs: Any, output: Tensor) -> None:
+        parcels, self.sent = self.sent, []
+
+        def fetch(gradient: Tensor) -> None:
+            while parcels:
+                parcels.pop().fetch()
+
+        if parcels:
+            output.register_hook(fetch)
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()

@@ -1,0 +1,100 @@
+"""Runs micro-batches through this rank's stages.
+
+torch's own pipeline fixes one shape for all micro-batches, and keeps every gradient unsharded until the step ends.
+Here all ranks of a pipeline read the same samples, so each knows the shape of what it is about to receive.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from manyhead.trainers.parallel.piece import Piece
+from manyhead.trainers.parallel.pipeline.stage import Stage
+from manyhead.trainers.parallel.pipeline.timetable import Pass, Transfer, timetable
+
+# Runs a stage on a micro-batch. Returns the stage's output, and then any further losses to minimise.
+Forward = Callable[[Stage, Piece, Tensor | None], list[Tensor]]
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    stages: dict[int, Stage]  # this rank's, by their place in the pipeline
+    group: dist.ProcessGroup
+    blank: Callable[[Piece], Tensor]  # room for a micro-batch's hidden states
+
+    def train(self, pieces: Sequence[Piece], forward: Forward, before_backward: Callable[[Stage, bool], None]) -> None:
+        """`before_backward` is told the stage, and whether this is its last micro-batch."""
+        post = _Post(self, pieces)
+        unfinished: dict[tuple[int, int], tuple[Tensor | None, list[Tensor]]] = {}
+
+        def run(current: Pass) -> Tensor | None:
+            stage, key = self.stages[current.stage], (current.stage, current.micro_batch)
+            received = post.collect(current)
+            if not current.backward:
+                hidden = None if received is None else received.requires_grad_()
+                unfinished[key] = hidden, (outputs := forward(stage, pieces[current.micro_batch], hidden))
+                return outputs[0]
+            hidden, outputs = unfinished.pop(key)
+            before_backward(stage, current.micro_batch == len(pieces) - 1)
+            torch.autograd.backward(outputs, [received, *(None for _ in outputs[1:])])
+            return None if hidden is None else hidden.grad
+
+        self._follow_timetable(post, run, training=True)
+
+    def evaluate(self, pieces: Sequence[Piece], forward: Forward) -> None:
+        post = _Post(self, pieces)
+
+        def run(current: Pass) -> Tensor:
+            return forward(self.stages[current.stage], pieces[current.micro_batch], post.collect(current))[0]
+
+        self._follow_timetable(post, run, training=False)
+
+    def _follow_timetable(self, post: "_Post", run: Callable[[Pass], Tensor | None], training: bool) -> None:
+        ranks = self.group.size()
+        result = None  # a pass's result is sent before the next pass begins
+        for event in timetable(self.group.rank(), ranks, ranks * len(self.stages), len(post.pieces), training):
+            if isinstance(event, Pass):
+                result = run(event)
+            elif event.source.stage in self.stages:
+                assert result is not None
+                post.send(event, result)
+            else:
+                post.expect(event)
+        post.finish_sending()
+
+
+class _Post:
+    """The transfers that are under way, beside the computation."""
+
+    def __init__(self, pipeline: Pipeline, pieces: Sequence[Piece]) -> None:
+        self.group, self.blank, self.pieces = pipeline.group, pipeline.blank, pieces
+        self.incoming: dict[Pass, tuple[dist.Work | None, Tensor]] = {}
+        self.outgoing: tuple[dist.Work | None, Tensor | None] = (None, None)
+
+    def send(self, transfer: Transfer, tensor: Tensor) -> None:
+        self.finish_sending()
+        tensor = tensor.detach().contiguous()
+        self.outgoing = dist.isend(tensor, group=self.group, group_dst=self._rank(transfer.target)), tensor
+
+    def finish_sending(self) -> None:
+        (work, _), self.outgoing = self.outgoing, (None, None)
+        if work:
+            work.wait()
+
+    def expect(self, transfer: Transfer) -> None:
+        tensor = self.blank(self.pieces[transfer.target.micro_batch])
+        work = dist.irecv(tensor, group=self.group, group_src=self._rank(transfer.source))
+        self.incoming[transfer.target] = work, tensor
+
+    def collect(self, target: Pass) -> Tensor | None:
+        """Nothing comes for the first stage's forward pass, nor for the last stage's backward pass."""
+        work, tensor = self.incoming.pop(target, (None, None))
+        if work:
+            work.wait()
+        return tensor
+
+    def _rank(self, of: Pass) -> int:
+        return of.stage % self.group.size()
