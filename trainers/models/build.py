@@ -23,8 +23,14 @@ def build_model(cfg: Config) -> Any:
 
 def named_weights(model: nn.Module) -> dict[str, Tensor]:
     """What a checkpoint holds: the parameters, tied ones under their first name, and the persistent buffers."""
-    distinct = {id(weight): (name, weight) for name, weight in reversed(model.state_dict(keep_vars=True).items())}
-    return dict(reversed(distinct.values()))
+    first = first_names(model)
+    return {name: weight for name, weight in model.state_dict(keep_vars=True).items() if first[name] == name}
+
+
+def first_names(model: nn.Module) -> dict[str, str]:
+    """For each weight's name, the first under which the model has that weight. They differ for tied weights."""
+    seen: dict[int, str] = {}
+    return {name: seen.setdefault(id(weight), name) for name, weight in model.state_dict(keep_vars=True).items()}
 
 
 def decoder_layers(model: nn.Module) -> list[nn.Module]:

@@ -2,15 +2,16 @@
 
 import dataclasses
 import json
-from copy import deepcopy
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig
+from transformers import CONFIG_MAPPING, AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from manyhead.conf.errors import Refusal, did_you_mean, refuse_any
 from manyhead.conf.families import LLAMA_ALIASES
+from manyhead.conf.frozen import leaves, lookup
 from manyhead.records.files import read_json
 
 # These say where a config came from, or what code came with it, and not what the model computes.
@@ -20,7 +21,7 @@ ROPE_FIELDS = {"rope_theta", "rope_scaling", "partial_rotary_factor"}
 
 
 def transformers_config(fields: dict[str, Any]) -> Any:
-    return AutoConfig.for_model(**deepcopy(fields))
+    return AutoConfig.for_model(**json.loads(json.dumps(fields), object_hook=_with_infinities))
 
 
 def pretrained_fields(folder: Path) -> dict[str, Any]:
@@ -28,9 +29,11 @@ def pretrained_fields(folder: Path) -> dict[str, Any]:
         fields = read_json(folder / "config.json")
     except (OSError, ValueError) as error:
         raise Refusal(f"Cannot read {folder}/config.json: {error}. Give a Hugging Face model's folder.") from error
-    if "quantization_config" in fields:
+    if not isinstance(fields, dict) or "model_type" not in fields:
+        raise Refusal(f"{folder}/config.json names no model_type. Convert the model to the Hugging Face format.")
+    if fields.get("quantization_config"):
         raise Refusal(f"The weights in {folder} are quantised, which cannot be trained. Give the unquantised model.")
-    if fields.get("model_type") in LLAMA_ALIASES:
+    if fields["model_type"] in LLAMA_ALIASES:
         fields["model_type"] = "llama"
     return fields
 
@@ -40,25 +43,77 @@ def completed(base: dict[str, Any], changes: dict[str, Any], key: str) -> dict[s
 
     `changes` are a person's, given under `key`. transformers would accept a misspelt one, and ignore it.
     """
-    fields = base | changes
-    model_type = fields.get("model_type")
-    if model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    model_type = changes.get("model_type", base.get("model_type"))
+    if not isinstance(model_type, str) or model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         hint = did_you_mean(str(model_type), MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
         raise Refusal(f"model_type {model_type!r} is no causal language model of transformers.{hint or ' Try llama.'}")
 
-    defaults = AutoConfig.for_model(model_type)
-    known = {*(field.name for field in dataclasses.fields(defaults)), *defaults.to_dict(), *defaults.attribute_map}
-    known |= {*base, *(ROPE_FIELDS if "rope_parameters" in known else ())}
-    refuse_any(
-        f"{key}.{name} is no field of a {model_type} config.{did_you_mean(name, known) or ' Remove it.'}"
-        for name in changes
-        if name not in known
-    )
-    if "rope_theta" in changes and fields.get("rope_parameters"):  # the newer spelling would win
-        fields["rope_parameters"] = {**fields["rope_parameters"], "rope_theta": changes["rope_theta"]}
-    try:
-        config = transformers_config({name: value for name, value in fields.items() if name not in PROVENANCE})
-    except Exception as error:  # its validators raise classes of their own
-        raise Refusal(f"{key} does not describe a {model_type} model: {' '.join(str(error).split())}") from error
-    whole = json.loads(json.dumps(config.to_dict()))
+    kind = CONFIG_MAPPING[model_type]
+    base = {kind.attribute_map.get(name, name): value for name, value in base.items() if name not in PROVENANCE}
+    changes = {kind.attribute_map.get(name, name): value for name, value in changes.items()}
+    unchanged = _checked(base | {"model_type": model_type}, key)
+    refuse_any(_unknown_fields(unchanged, base, changes, key))
+    if changes.keys() & ROPE_FIELDS or "rope_parameters" in changes:
+        base, changes = _in_rope_parameters(base, changes, unchanged)
+
+    whole = json.loads(_checked(_merged(base, changes), key).to_json_string(use_diff=False))
+    refuse_any(_overruled(whole, changes, key))
     return {name: value for name, value in whole.items() if name not in PROVENANCE}
+
+
+def _checked(fields: dict[str, Any], key: str) -> Any:
+    try:
+        return transformers_config(fields)
+    except Exception as error:  # its validators raise classes of their own
+        cause = " ".join(str(error).split())
+        raise Refusal(f"{key} does not describe a {fields['model_type']} model: {cause}") from error
+
+
+def _unknown_fields(config: Any, base: dict[str, Any], changes: dict[str, Any], key: str) -> Iterator[str]:
+    known = {*(field.name for field in dataclasses.fields(config)), *config.to_dict(), *base}
+    known |= ROPE_FIELDS if "rope_parameters" in known else set()
+    for name, value in changes.items():
+        if name in PROVENANCE:
+            yield f"{key}.{name} would have no effect. Remove it; train.precision and export.dtype set the precision."
+        elif name not in known:
+            hint = did_you_mean(name, {*known, *config.attribute_map} - PROVENANCE) or " Remove it."
+            yield f"{key}.{name} is no field of a {config.model_type} config.{hint}"
+        elif name in config.sub_configs and isinstance(value, dict) and getattr(config, name):
+            fields = {field: setting for field, setting in value.items() if field not in PROVENANCE}
+            yield from _unknown_fields(getattr(config, name), base.get(name) or {}, fields, f"{key}.{name}")
+
+
+def _in_rope_parameters(
+    base: dict[str, Any], changes: dict[str, Any], unchanged: Any
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Both in the newer spelling alone. Given a mixture, transformers would drop one part or the other."""
+    rope = getattr(unchanged, "rope_parameters", None)
+    if not rope or "rope_theta" not in rope:  # no rotary positions, or one set of values per kind of layer
+        return base, changes
+    changed = {name: changes[name] for name in changes.keys() & ROPE_FIELDS - {"rope_scaling"}}
+    for name in changes.keys() & {"rope_scaling", "rope_parameters"}:
+        changed |= changes[name] or {"rope_type": "default"}
+    if "type" in changed:
+        changed["rope_type"] = changed.pop("type")
+    if changed.get("rope_type", rope["rope_type"]) != rope["rope_type"]:  # the old type's own values go with it
+        rope = {name: value for name, value in rope.items() if name in ROPE_FIELDS}
+    base, changes = ({name: part[name] for name in part if name not in ROPE_FIELDS} for part in (base, changes))
+    return base | {"rope_parameters": rope}, changes | {"rope_parameters": changed}
+
+
+def _overruled(whole: dict[str, Any], changes: dict[str, Any], key: str) -> Iterator[str]:
+    """A null asks for a derived value. Any other that comes back different was computed from other fields."""
+    for name, value in leaves(changes):
+        result = lookup(whole, name)
+        if isinstance(value, int | float | str) and isinstance(result, int | float | str) and result != value:
+            yield f"{key}.{name}={value} would have no effect: transformers makes it {result}. Remove it."
+
+
+def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    both = {name for name in changes if isinstance(changes[name], dict) and isinstance(base.get(name), dict)}
+    return base | changes | {name: _merged(base[name], changes[name]) for name in both}
+
+
+def _with_infinities(values: dict[str, Any]) -> Any:
+    """JSON has none, so transformers writes {"__float__": "Infinity"}."""
+    return float(values["__float__"]) if values.keys() == {"__float__"} else values

@@ -23,8 +23,9 @@ def fetch(name: str, revision: str | None, weights: bool) -> Path:
             if any(download(pattern).glob(pattern)):
                 break
     except Exception as error:  # the client's errors have no common base
+        cause = str(error).strip().partition("\n")[0]
         raise Refusal(
-            f"model.pretrained={name} is no folder, and the Hub does not serve it: {str(error).splitlines()[0]} "
+            f"model.pretrained={name} is no folder, and the Hub does not serve it: {cause} "
             "Check the name, set HF_TOKEN for a private model, or give a folder."
         ) from error
     return folder
@@ -35,7 +36,10 @@ def weight_files(folder: Path) -> list[Path]:
         if (folder / name).is_file():
             return [folder / name]
         if (index := folder / f"{name}.index.json").is_file():
-            shards = [folder / shard for shard in sorted(set(read_json(index)["weight_map"].values()))]
+            try:
+                shards = [folder / shard for shard in sorted(set(read_json(index)["weight_map"].values()))]
+            except (ValueError, LookupError, TypeError, AttributeError) as error:
+                raise Refusal(f"{index} is no index of shards ({error}). Copy or download it again.") from error
             if missing := [shard.name for shard in shards if not shard.is_file()]:
                 raise Refusal(f"{index} lists shards that are missing: {', '.join(missing)}. Copy them there.")
             return shards

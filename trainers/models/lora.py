@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from manyhead.conf.errors import Refusal, did_you_mean, refuse_any
+from manyhead.conf.frozen import is_within
 from manyhead.conf.schema import Config, Lora, known
 from manyhead.trainers.models.seeds import derived_seed
 from manyhead.trainers.models.skeleton import skeleton
@@ -58,25 +59,31 @@ class Adapters:
         """GPT-2 and its kin store a weight as [inputs, outputs]."""
         return isinstance(self.modules[target], Conv1D)
 
-    def shapes(self, target: str) -> dict[str, tuple[int, int]]:
-        shape = self.modules[target].get_parameter("weight").shape
-        outputs, inputs = reversed(shape) if self.is_transposed(target) else shape
-        return {f"{target}{DOWN}.weight": (self.lora.rank, inputs), f"{target}{UP}.weight": (outputs, self.lora.rank)}
+    def shapes(self) -> dict[str, tuple[int, int]]:
+        """Of the adapters' own weights, by name."""
+        shapes = {}
+        for target in self.targets:
+            shape = self.modules[target].get_parameter("weight").shape
+            outputs, inputs = reversed(shape) if self.is_transposed(target) else shape
+            shapes[f"{target}{DOWN}.weight"] = self.lora.rank, inputs
+            shapes[f"{target}{UP}.weight"] = outputs, self.lora.rank
+        return shapes
 
     def _with_tied(self, names: list[str]) -> list[str]:
-        """The modules that hold the weights of these. A tied weight is trained wherever it is used."""
+        """The outermost modules that hold the weights of these. A tied weight is trained wherever it is used."""
         trained = {id(weight) for name in names for weight in self.modules[name].parameters()}
-        return [
+        holders = [
             name
             for name, module in self.modules.items()
             if any(id(weight) in trained for weight in module.parameters(recurse=False))
         ]
+        return [name for name in holders if not any(name.startswith(f"{outer}.") for outer in holders)]
 
     def _problems(self) -> Iterator[str]:
         options = sorted({_last(name) for name in self.adaptable})
         if not self.lora.targets:
             yield f"model.lora.targets is empty. Choose from {', '.join(options)}, or write {ALL_LINEAR}."
-        for target in set(self.lora.targets) - {ALL_LINEAR}:
+        for target in sorted(set(self.lora.targets) - {ALL_LINEAR}):
             matched = [name for name in self.modules if _matches(name, [target])]
             if not matched:
                 yield (
@@ -93,7 +100,7 @@ class Adapters:
             if not any(_matches(name, [wanted]) for name in weighty):
                 hint = did_you_mean(wanted, {_last(name) for name in weighty}, always=True)
                 yield f"model.lora.also_train: the model has no module {wanted} with weights.{hint}"
-        if both := [name for name in self.targets if name in self.trained_in_full]:
+        if both := [name for name in self.targets if is_within(name, *self.trained_in_full)]:
             yield f"{both[0]} is in both model.lora.targets and model.lora.also_train. Take it out of one."
 
 
@@ -102,7 +109,7 @@ def add_adapters(model: Any, lora: Lora) -> None:
     from peft import inject_adapter_in_model
 
     adapters = Adapters(lora, model)
-    expected = {name for target in adapters.targets for name in adapters.shapes(target)}
+    expected = set(adapters.shapes())
     try:
         with torch.device("meta"):
             inject_adapter_in_model(adapters.peft_config(), model)
@@ -114,8 +121,7 @@ def add_adapters(model: Any, lora: Lora) -> None:
             "Name attention's projections, or give longer names, such as shared_experts.up_proj."
         )
     for name in adapters.trained_in_full:
-        for weight in adapters.modules[name].parameters(recurse=False):
-            weight.requires_grad = True
+        adapters.modules[name].requires_grad_()
 
 
 def starting_weights(cfg: Config, base: Weights) -> Weights:
@@ -128,8 +134,7 @@ class _FreshAdapters:
 
     def __init__(self, cfg: Config, base: Weights) -> None:
         self.seed, self.base = cfg.train.seed, base
-        adapters = Adapters(known(cfg.model.lora), skeleton(cfg.model.config))
-        self.shapes = {name: shape for target in adapters.targets for name, shape in adapters.shapes(target).items()}
+        self.shapes = Adapters(known(cfg.model.lora), skeleton(cfg.model.config)).shapes()
 
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
         if name not in self.shapes:

@@ -3,14 +3,16 @@
 import re
 from functools import lru_cache
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
+from zipfile import is_zipfile
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
 from manyhead.conf.errors import Refusal, refuse_any
-from manyhead.trainers.models.build import named_weights
+from manyhead.trainers.models.build import first_names, named_weights
 from manyhead.trainers.models.folder import weight_files
 from manyhead.trainers.models.naming import Origin, origins
 from manyhead.trainers.models.skeleton import skeleton
@@ -54,9 +56,7 @@ class PretrainedWeights:
 
     def _take_tied_names(self, model: Any, found: dict[str, torch.Size]) -> None:
         """A tied weight may be stored under either of its names. Stored under both, it must be one weight."""
-        first_names = {id(weight): name for name, weight in named_weights(model).items()}
-        for name, weight in model.state_dict(keep_vars=True).items():
-            first = first_names[id(weight)]
+        for name, first in first_names(model).items():
             if name == first or name not in found:
                 continue
             if first not in found:
@@ -72,12 +72,19 @@ def _open(file: Path) -> dict[str, Any]:
     """Memory-mapped tensors, or slices that behave like them."""
     try:
         if file.suffix != ".safetensors":
-            return torch.load(file, map_location="cpu", mmap=True, weights_only=True)
+            can_be_mapped = is_zipfile(file)  # as all are since torch 1.6
+            return torch.load(file, map_location="cpu", mmap=can_be_mapped, weights_only=True)
         stored = safe_open(file, "pt")
         return {key: stored.get_slice(key) for key in stored.keys()}  # noqa: SIM118 (it is no dict)
-    except Exception as error:
-        cause = str(error).splitlines()[0] if str(error) else type(error).__name__
-        raise Refusal(f"Cannot read {file} as plain weights: {cause} Copy or download it again.") from error
+    except UnpicklingError as error:
+        raise Refusal(
+            f"{file} is damaged, or holds objects whose loading would run code. Copy it again, or give safetensors."
+        ) from error
+    except Exception as error:  # each format's reader has errors of its own
+        cause = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
+        raise Refusal(
+            f"Cannot read {file} as plain weights: {cause}. Copy or download it again."
+        ) from error
 
 
 def _mismatches(model: Any, found: dict[str, torch.Size], folder: Path) -> list[str]:

@@ -1,0 +1,126 @@
+"""The engine made of DeepSpeed's ZeRO. Its checkpoints are the torch engine's, so either can continue the other's."""
+
+import math
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
+
+from manyhead.conf.schema import Config
+from manyhead.trainers.accelerator import DTYPES
+from manyhead.trainers.batches import Batch
+from manyhead.trainers.engines.base import MODEL, MOMENTS, Engine
+from manyhead.trainers.loss import summed_loss
+from manyhead.trainers.models.build import build_model, named_weights
+from manyhead.trainers.models.weights import Weights, rows_of
+from manyhead.trainers.parallel.recompute import apply_recomputation
+from manyhead.trainers.world import World
+
+
+class DeepSpeedEngine(Engine):
+    def __init__(self, cfg: Config, world: World) -> None:
+        super().__init__(cfg, world)
+        self.data_rank = world.rank
+        self.device = world.accelerator.device
+        # Importing DeepSpeed picks a kind of device and probes it, which must not happen before the workers fork.
+        os.environ["DS_ACCELERATOR"] = self.device.type
+        from manyhead.trainers.engines.zero.start import start_deepspeed
+        from manyhead.trainers.engines.zero.storage import STORAGES
+
+        self.model = build_model(cfg)
+        apply_recomputation(self.model, cfg)
+        self.shards_optimizer = cfg.parallelism.zero > 0
+        if not self.shards_optimizer and cfg.train.precision != "fp32":
+            # DeepSpeed's own mixed precision would add up the gradients in 16 bits here.
+            self.model.forward = torch.autocast(self.device.type, DTYPES[cfg.train.precision])(self.model.forward)
+        self.deepspeed, self.adam = start_deepspeed(self.model, cfg, world)
+        self.weights = named_weights(self.model)
+        self.storage = STORAGES[cfg.parallelism.zero](self.deepspeed, self.adam)
+        self.hosts = DeviceMesh.from_group(world.hosts, "cpu")
+
+    def load_weights(self, weights: Weights) -> None:
+        for name, weight in self.weights.items():
+            self.storage.write(weight, partial(weights.read, name))
+
+    def forward_backward(self, batches: Sequence[Batch], tokens: int, loss_scale: float) -> dict[str, Any]:
+        self.deepspeed.train()
+        factor = self.world.size / tokens  # DeepSpeed averages over the ranks
+        if not self.shards_optimizer:
+            factor *= loss_scale
+        elif self.cfg.train.precision == "fp16":
+            self.deepspeed.optimizer.override_loss_scale(loss_scale)
+
+        total = torch.zeros((), dtype=torch.float64, device=self.device)
+        for index, batch in enumerate(batches, start=1):
+            self.deepspeed.set_gradient_accumulation_boundary(index == len(batches))
+            loss = summed_loss(self.deepspeed, batch.to(self.device))
+            # An infinite loss can have finite gradients, and `discard_gradients` counts on their not being so.
+            self.deepspeed.backward(loss * torch.where(loss.isfinite(), factor, math.nan), scale_wrt_gas=False)
+            total += loss.detach()
+        return {"loss": self.world.sum(total.item())[0] / tokens}
+
+    def update(self, lr: float, loss_scale: float) -> float:
+        for group in self.adam.param_groups:
+            group["lr"] = lr
+        if not self.shards_optimizer:
+            return self._update_replicas(loss_scale)
+        self.deepspeed.step()
+        return float(self.deepspeed.get_global_grad_norm()) if self.deepspeed.was_step_applied() else math.inf
+
+    def discard_gradients(self) -> None:
+        """Only after a non-finite loss: ZeRO lets go of gradients in no other way than by skipping a step."""
+        if math.isfinite(self.update(lr=0.0, loss_scale=1.0)):
+            raise RuntimeError("DeepSpeed took in gradients that were to be discarded.")
+
+    @torch.no_grad()
+    def evaluate(self, batches: Iterable[Batch]) -> float:
+        self.deepspeed.eval()
+        return self.world.sum(sum(summed_loss(self.deepspeed, batch.to(self.device)).item() for batch in batches))[0]
+
+    def state(self) -> dict[str, Tensor]:
+        return {key: self._own_rows(self.storage.read(weight, moment)) for key, weight, moment in self._entries()}
+
+    def load_state(self, state: dict[str, Tensor], updates: int) -> None:
+        devices = init_device_mesh(self.device.type, (self.world.size,))
+        for key, weight, moment in self._entries():
+            self.storage.write(weight, partial(rows_of, _whole(state[key], devices)), moment)
+        self.storage.set_updates(updates)
+
+    def _update_replicas(self, loss_scale: float) -> float:
+        """At stage 0 DeepSpeed has averaged the gradients, and leaves the rest to its caller."""
+        gradients = [weight.grad for weight in self.model.parameters() if weight.grad is not None]
+        norm = torch.nn.utils.get_total_norm(gradients).item() / loss_scale
+        if math.isfinite(norm):
+            clip = self.cfg.optim.clip
+            torch._foreach_mul_(gradients, (min(1.0, clip / (norm + 1e-6)) if clip else 1.0) / loss_scale)
+            self.deepspeed.step()
+        self.deepspeed.zero_grad()
+        return norm
+
+    def _entries(self) -> Iterator[tuple[str, Tensor, str | None]]:
+        """Each key of the state, with the weight and the moment that it stands for."""
+        for name, weight in self.weights.items():
+            yield MODEL + name, weight, None
+            if weight.requires_grad:
+                yield from ((f"{moment}.{name}", weight, moment) for moment in MOMENTS)
+
+    def _own_rows(self, whole: Tensor) -> Tensor:
+        """A copy of this rank's share, on the host."""
+        if not whole.ndim:
+            return whole.to("cpu", copy=True)
+        count = math.ceil(len(whole) / self.world.size)
+        rows = whole[self.world.rank * count :][:count].to("cpu", copy=True)
+        return DTensor.from_local(rows, self.hosts, [Shard(0)], shape=whole.shape, stride=whole.stride())
+
+
+def _whole(saved: Tensor, devices: DeviceMesh) -> Tensor:
+    """Gathered through the devices, whose network is the fast one."""
+    if not isinstance(saved, DTensor):
+        return saved
+    rows = saved.to_local().to(devices.device_type)
+    return DTensor.from_local(rows, devices, saved.placements, shape=saved.shape, stride=saved.stride()).full_tensor()

@@ -1,0 +1,1 @@
+"""The parts of the `deepspeed` engine that import DeepSpeed, which only a worker may do."""
