@@ -29,10 +29,10 @@ def main(argv: list[str]) -> int:
     try:
         prefix.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{prefix.name}.partial-", dir=prefix.parent) as scratch:
-            written = _tokenize(data, args.tokenizer, Path(scratch), prefix)
+            notes = _tokenize(data, args.tokenizer, Path(scratch), prefix)
     except OSError as error:
         raise Refusal(f"{prefix}.bin cannot be written: {error}. Check the folder and its free space.") from None
-    print(*describe_passed_over(data.path), *describe_stores([written]), sep="\n")
+    print(*notes, sep="\n")
     return 0
 
 
@@ -48,8 +48,9 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _tokenize(data: Data, tokenizer: str, scratch: Path, prefix: Path) -> Loaded:
-    files = [file for entry in data.path for file in files_of(entry, scratch)]
+def _tokenize(data: Data, tokenizer: str, scratch: Path, prefix: Path) -> list[str]:
+    by_entry = {entry: files_of(entry, scratch) for entry in data.path}
+    files = [file for entry in data.path for file in by_entry[entry]]
     if ready := [file for file in files if format_of(file) == "megatron"]:
         raise Refusal(f"{ready[0]} is tokens already. Give only text, with a glob if need be.")
     if (kind := kind_of(files, data)) != "text":
@@ -60,4 +61,4 @@ def _tokenize(data: Data, tokenizer: str, scratch: Path, prefix: Path) -> Loaded
     if data.columns and not findings.fields_used:
         raise Refusal("--column has no effect on plain text files. Remove it.")
     move_into_pair(store.inside(scratch), prefix)
-    return Loaded(str(prefix), store, findings)
+    return [*describe_passed_over(by_entry), *describe_stores([Loaded(str(prefix), store, findings)])]

@@ -5,6 +5,7 @@ import inspect
 import json
 import re
 from pathlib import Path
+from types import ModuleType
 
 from manyhead.conf.errors import Refusal
 from manyhead.conf.schema import BUILTIN
@@ -39,7 +40,8 @@ def _topics() -> list[dict[str, str]]:
 
 def _questions() -> list[dict[str, str]]:
     rows = []
-    for owner in (*map(importlib.import_module, _MODULES), *_TYPES):
+    owners: list[ModuleType | type] = [*map(importlib.import_module, _MODULES), *_TYPES]
+    for owner in owners:
         for name, member in vars(owner).items():
             if name.startswith("_") or not (inspect.isbuiltin(member) or inspect.ismethoddescriptor(member)):
                 continue

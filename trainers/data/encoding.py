@@ -117,7 +117,7 @@ class Encoder:
             ids, labels = chat.encode(row) if chat else encode_bare(row, self.plain)
             batch.notice(ids, row.where)
             batch.layouts.add(self._describe(chat))
-            batch.counts["with an empty answer"] += any(turn.is_answer and not turn.content for turn in row.turns)
+            batch.counts["with an empty prompt or answer"] += not all(turn.content.strip() for turn in row.turns)
             yield ids, labels
 
     def _describe(self, chat: ChatTemplate | None) -> str:

@@ -2,6 +2,8 @@
 
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from manyhead.conf.errors import Refusal
@@ -24,9 +26,20 @@ def hub_file(entry: str, cache_dir: Path) -> Path:
     config, split = rest[0] if len(rest) == 2 else None, rest[-1] if rest else "train"
     if not sys.stderr.isatty():
         datasets.disable_progress_bars()
+    with _no_blocked_torch():
+        try:
+            dataset = datasets.load_dataset(name, config, split=split)
+        except Exception as error:  # the library and its HTTP client share no base class
+            raise Refusal(f"{entry} cannot be loaded ({error.__cause__ or error}). {usage}") from None
+        key = digest([split, fingerprint([Path(file["filename"]) for file in dataset.cache_files], cache_dir)])
+        return build_once(cache_dir / "hub" / key[:32], lambda folder: dataset.to_parquet(folder / _FILE)) / _FILE
+
+
+@contextmanager
+def _no_blocked_torch() -> Iterator[None]:
+    """The launcher blocks torch with a None in sys.modules, which `datasets` takes for a torch that it can use."""
+    blocked = {"torch": sys.modules.pop("torch")} if sys.modules.get("torch", True) is None else {}
     try:
-        dataset = datasets.load_dataset(name, config, split=split)
-    except Exception as error:  # the library and its HTTP client share no base class
-        raise Refusal(f"{entry} cannot be loaded: {error.__cause__ or error} {usage}") from None
-    key = digest([split, fingerprint([Path(file["filename"]) for file in dataset.cache_files], cache_dir)])
-    return build_once(cache_dir / "hub" / key[:32], lambda folder: dataset.to_parquet(folder / _FILE)) / _FILE
+        yield
+    finally:
+        sys.modules.update(blocked)

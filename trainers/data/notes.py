@@ -1,8 +1,8 @@
 """A few lines that let a person see that the data was understood."""
 
 import itertools
-
-import numpy as np
+from collections.abc import Iterator
+from pathlib import Path
 
 from manyhead.trainers.data.entries import Loaded
 from manyhead.trainers.data.files import passed_over
@@ -21,21 +21,25 @@ def describe_stores(loaded: list[Loaded]) -> list[str]:
     return [*map(_describe_store, shown), *rest]
 
 
-def describe_passed_over(entries: list[str]) -> list[str]:
-    return [
-        f"{entry}: not read as data: {', '.join(file.name for file in files[:3])}"
-        + (f" and {len(files) - 3} more" if len(files) > 3 else "")
-        for entry in entries
-        if (files := passed_over(entry))
-    ]
+def describe_passed_over(files: dict[str, list[Path]]) -> Iterator[str]:
+    for entry, paths in files.items():
+        empty = [path for path in paths if path.stat().st_size == 0]
+        for cause, idle in (("not read as data", passed_over(entry)), ("empty", empty)):
+            if idle:
+                more = f" and {len(idle) - 3} more" if len(idle) > 3 else ""
+                yield f"{entry}: {cause}: {', '.join(path.name for path in idle[:3])}{more}"
 
 
 def describe_sample(sample: Sample, tokenizer: Tokenizer | None) -> str:
     """Decoded, on one line, with its targets between ⟦ and ⟧."""
-    tokens, is_target = sample.inputs.copy(), np.append(False, sample.targets != IGNORED)
-    tokens = np.append(tokens, IGNORED)
-    tokens[is_target] = sample.targets[is_target[1:]]
-    pairs = [(int(token), bool(marked)) for token, marked in zip(tokens, is_target, strict=True) if token != IGNORED]
+    pairs = [(int(sample.inputs[0]), False)]
+    for target, next_input in itertools.zip_longest(sample.targets.tolist(), sample.inputs[1:].tolist()):
+        if target != IGNORED:
+            pairs.append((target, True))
+        elif next_input is not None:
+            pairs.append((next_input, False))
+    if tokenizer is not None and max(pairs)[0] >= len(tokenizer):  # ready tokens, from another tokenizer
+        tokenizer = None
     stretches = []
     for marked, group in itertools.groupby(pairs, key=lambda pair: pair[1]):
         ids = [token for token, _ in group]

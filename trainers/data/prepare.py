@@ -50,7 +50,7 @@ def prepare_data(cfg: Config, tokenizer: Tokenizer | None, vocab_size: int) -> P
     )
     notes = [
         *describe_stores(stores),
-        *describe_passed_over(list(files)),
+        *describe_passed_over(files),
         *(f"{entry} is both trained on and evaluated" for entry in data.eval_path if entry in data.path),
         f"First sample, with ⟦targets⟧: {describe_sample(TrainSamples(cfg, prepared)[0], tokenizer)}",
     ]

@@ -40,19 +40,25 @@ def read(path: Path, file: io.BufferedReader, max_row_mib: float) -> Iterator[Ro
         return
     with closing(TextFile(path, file, max_row_mib)) as text:
         if format_ in ("csv", "tsv"):
-            yield from _table_rows(text, "\t" if format_ == "tsv" else ",;\t|")
+            yield from _table_rows(text, "\t,;|" if format_ == "tsv" else ",;\t|")
         elif format_ == "json" or _STARTS_AS_JSON.match(text.head):
             yield from _json_lines(text) if _is_one_object_a_line(text.head) else _json_stream(text)
+        elif "\0" in text.head:
+            raise Refusal(f"{path} is not text. Save it as text, JSONL, CSV or Parquet, or leave it out.")
         elif text.head.strip() or len(text.head) == BLOCK:
             yield Document(str(path), _blocks(text))
 
 
 def _blocks(text: TextFile) -> Iterator[str]:
-    last = ""
+    """Ends with exactly one newline: editors differ on that, and the tokens should not."""
+    space = ""  # held back until more text follows
     while block := text.read(BLOCK):
-        yield (last := block)
-    if not last.endswith("\n"):  # editors differ on the last newline; the tokens should not
-        yield "\n"
+        body = block.rstrip()
+        if body:
+            yield space + body
+            space = ""
+        space += block[len(body) :]
+    yield "\n"
 
 
 def _is_one_object_a_line(head: str) -> bool:
@@ -120,7 +126,8 @@ def _table_rows(text: TextFile, delimiters: str) -> Iterator[Row]:
     first = text.head.lstrip().partition("\n")[0]
     declared = re.fullmatch(r"sep=(.)", first)  # Excel's way to name the delimiter
     delimiter = declared[1] if declared else max(delimiters, key=first.count)
-    records = itertools.islice(_table_records(text, delimiter), 1 if declared else 0, None)
+    is_spaced = first.count(delimiter) == first.count(f"{delimiter} ") > 0  # typed as "a, b, c"
+    records = itertools.islice(_table_records(text, delimiter, is_spaced), 1 if declared else 0, None)
     header_line, header = next(records, (1, []))
     if repeated := [name for name in header if name.strip() and header.count(name) > 1]:
         raise Refusal(f"{text.where(header_line)}: two columns are named {repeated[0]}. Rename one.")
@@ -134,11 +141,11 @@ def _table_rows(text: TextFile, delimiters: str) -> Iterator[Row]:
             yield Row(text.where(line), dict(zip(header, cells, strict=False)))
 
 
-def _table_records(text: TextFile, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def _table_records(text: TextFile, delimiter: str, is_spaced: bool) -> Iterator[tuple[int, list[str]]]:
     csv.field_size_limit(max(csv.field_size_limit(), text.max_row_bytes))
     line = 1
     try:
-        for cells in csv.reader(text.lines(), delimiter=delimiter, strict=True):
+        for cells in csv.reader(text.lines(), delimiter=delimiter, skipinitialspace=is_spaced, strict=True):
             text.check_row_size("".join(cells), line)
             if any(cell.strip() for cell in cells):
                 yield line, cells
@@ -165,5 +172,5 @@ def _arrow_rows(path: Path, file: io.BufferedReader, max_row_mib: float) -> Iter
             if sum(len(value) for value in fields.values() if isinstance(value, str | list)) > max_row_mib * 2**20:
                 raise row_too_large(where, max_row_mib)
             yield Row(where, fields)
-    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise Refusal(f"{path} cannot be read as {format_of(path)} ({error}). Copy it again.") from None

@@ -99,7 +99,7 @@ class RowParser:
             wanted = ["/".join(self._names.get(field, field) for field in shape.required) for shape in self._shapes]
             return Refusal(
                 f"{row.where}: found none of the fields {', '.join(wanted)}. {has} "
-                "Map other names with data.columns, for example {text: content}."
+                "Map other names as in data.columns.text=content. In a table, the header must be the first row."
             )
         field = next(field for field in nearest.required if field not in present)
         name = self._names.get(field, field)

@@ -36,11 +36,8 @@ class TextFile:
         # Bad bytes come through as lone surrogates, so that their line can be named.
         errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
         self._text = io.TextIOWrapper(stream, encoding, errors)
-        self.head = self.read(BLOCK)
-        if "\0" in self.head:
-            raise Refusal(f"{path} is not text. Save it as text, JSONL, CSV or Parquet, or leave it out.")
+        self.head: str = self._guarded(self._text.read, BLOCK)  # to tell the format by
         self._text.seek(0)
-        self.line = 1
 
     def close(self) -> None:
         self._text.close()

@@ -35,6 +35,17 @@ def test_documents_keep_their_order_on_any_number_of_threads_and_empty_ones_are_
     assert dict(os.environ) == environment
 
 
+def test_the_notes_name_what_a_folder_did_not_give_and_what_is_evaluated_though_trained_on(files):
+    (files / "texts" / "failed.jsonl").touch()
+    (files / "texts" / "shard.001").touch()
+    assert Run(files, "texts", eval_path=["texts"]).prepared.notes[:-1] == [
+        "texts: 10 documents, 1,100 tokens",
+        "texts: not read as data: shard.001",
+        "texts: empty: failed.jsonl",
+        "texts is both trained on and evaluated",
+    ]
+
+
 def test_a_second_run_starts_from_the_cache_even_after_both_have_moved(files, monkeypatch):
     first = Run(files, TEXT, cache_dir="before")
     expected = first.rows()
@@ -123,7 +134,15 @@ assert not {"transformers", "tokenizers", "datasets"} & sys.modules.keys()
 from manyhead.conf.schema import Config, Data
 from manyhead.trainers.data.prepare import prepare_data
 from manyhead.trainers.data.tokenizer import named_tokenizer
-prepare_data(Config(data=Data(path=["builtin:sft"], cache_dir=sys.argv[1])), named_tokenizer("builtin:bytes"), 259)
+
+def prepare(entry):
+    prepare_data(Config(data=Data(path=[entry], cache_dir="cache")), named_tokenizer("builtin:bytes"), 259)
+
+prepare("builtin:sft")
 assert not {"datasets", "pyarrow"} & sys.modules.keys()
+prepare("hf:./set")
+assert sys.modules["torch"] is None
 """
-    subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
+    jsonl(tmp_path / "set" / "train.jsonl", [{"prompt": "Q", "completion": "A"}])
+    offline = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(tmp_path / "hf")}
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=os.environ | offline, check=True)

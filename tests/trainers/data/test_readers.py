@@ -54,6 +54,12 @@ LAYOUTS = {
     "commas.csv": table(ROWS),
     "semicolons.CSV": table(ROWS, ";") + ";;\n",
     "excel.csv": "sep=;\n" + table(ROWS, ";"),
+    "spaced.csv": table(ROWS)
+    .replace(",input,", ", input, ")
+    .replace("话,", "话, ")
+    .replace(",你", ", 你")
+    .replace(",,", ", , "),
+    "commas.tsv": table(ROWS),
     "tabs.tsv": table(ROWS, "\t"),
 }
 SAVINGS = {
@@ -63,6 +69,7 @@ SAVINGS = {
     "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "no last newline": lambda text: text.removesuffix("\n").encode(),
+    "blank lines at the end": lambda text: (text + "\n \n").encode(),
     "gzip": lambda text: gzip.compress(text.encode("utf-16")),
     "bzip2": lambda text: bz2.compress(text.encode()),
     "xz": lambda text: lzma.compress(text.encode()),
@@ -81,6 +88,14 @@ def test_text_gives_the_same_tokens_however_it_is_saved(tmp_path, save):
     text = "First line,\n\n第二行\u2028<|eos|> and so on.\n"
     (tmp_path / "book.txt").write_bytes(save(text))
     assert Run(tmp_path, tmp_path / "book.txt", seq_len=4).stream() == document(text)
+
+
+@given(st.text("a \n", max_size=20), st.integers(1, 5))
+def test_space_inside_a_text_is_kept_wherever_the_blocks_end(tmp_path_factory, text, block):
+    path = tmp_path_factory.getbasetemp() / "book.txt"
+    path.write_text(f"{text}. \n\n")
+    with mock.patch.object(readers, "BLOCK", block), path.open("rb") as file:
+        assert ["".join(document.blocks) for document in readers.read(path, file, 1)] == [f"{text}.\n"]
 
 
 def test_parquet_and_hub_datasets_give_the_same_tokens(tmp_path, monkeypatch):
