@@ -5,6 +5,7 @@ from hypothesis import settings
 
 # Set before anything is imported, and inherited by every process that a test starts.
 os.environ.update(MANYHEAD_SITE="", WANDB_ERROR_REPORTING="false", WANDB_MODE="offline", GLOO_SOCKET_IFNAME="lo")
+os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from threads, and lose much on a busy machine
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

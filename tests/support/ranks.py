@@ -6,10 +6,10 @@ import pickle
 import tempfile
 from pathlib import Path
 
-import torch.distributed as dist
 import torch.multiprocessing
 
 from manyhead.conf.schema import Cluster, Config, Hardware
+from manyhead.launchers.agent import loopback_store
 from manyhead.trainers.world import join_world
 
 multiprocessing.set_forkserver_preload(["tests.support.training", "transformers.models.llama.modeling_llama"])
@@ -17,7 +17,7 @@ multiprocessing.set_forkserver_preload(["tests.support.training", "transformers.
 
 def on_ranks(size, function, *args, device="cpu"):
     """What `function(world, *args)` returns on rank 0. An error on any rank is raised here."""
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    store = loopback_store()
     with tempfile.TemporaryDirectory() as scratch:
         result = Path(scratch, "result")
         arguments = (size, store.port, device, result, pickle.dumps((function, args)))

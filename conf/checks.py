@@ -1,0 +1,99 @@
+"""Checks across keys. Each yields every problem that it finds, with the fix."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from manyhead.conf.deepspeed import deepspeed_problems
+from manyhead.conf.layers import Layer
+from manyhead.conf.layout_checks import layout_problems
+from manyhead.conf.rehearsal import MOST_PROCESSES
+from manyhead.conf.schema import BUILTIN, Config
+
+
+def config_problems(cfg: Config, command_line: Layer) -> Iterator[str]:
+    """`cluster.devices` must be known."""
+    yield from input_settings_problems(cfg, command_line)
+    yield from layout_problems(cfg)
+    yield from _batch(cfg)
+    yield from deepspeed_problems(cfg)
+    if cfg.rehearse and cfg.rehearse_on == "cpu" and cfg.world_size > MOST_PROCESSES:
+        yield f"A rehearsal runs at most {MOST_PROCESSES} processes. Lower cluster.devices, or add rehearse_on=devices."
+
+
+def input_settings_problems(cfg: Config, command_line: Layer) -> Iterator[str]:
+    """Those that do not depend on the devices."""
+    yield from _names(cfg)
+    yield from _model(cfg)
+    yield from _training(cfg)
+    yield from _without_effect(cfg, command_line)
+
+
+def looks_like_path(name: str) -> bool:
+    """As opposed to a Hub id, which is NAME or OWNER/NAME."""
+    hub_id = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name, re.ASCII)
+    return not name.startswith(BUILTIN) and (not hub_id or Path(name.split("/")[0]).exists())
+
+
+def _names(cfg: Config) -> Iterator[str]:
+    if not re.fullmatch(r"[^./\\\0][^/\\\0]*", cfg.experiment) or len(cfg.experiment.encode(errors="replace")) > 255:
+        yield f"experiment={cfg.experiment} must be one folder's name, with no slash or leading dot. See output_root."
+    for name in {**cfg.hardware.env, **cfg.network.env, **cfg.env}:
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            yield f"env.{name} is no name for a variable. Use letters, digits and underscores."
+
+
+def _model(cfg: Config) -> Iterator[str]:
+    model = cfg.model
+    if not model.pretrained and model.from_scratch is False:
+        yield (
+            "This recipe continues from trained weights. Give model.pretrained=<folder or Hub id>, "
+            "or model.from_scratch=true for random ones, or rehearse=true to try it in miniature."
+        )
+    elif not model.pretrained and "model_type" not in model.config:
+        yield "There is no model. Give model.pretrained, or model.config with its model_type."
+    if model.lora and cfg.parallelism.fewest_devices > cfg.parallelism.replicas:
+        yield "model.lora works with data parallelism alone. Use parallelism=fsdp or parallelism=zero3."
+
+
+def _training(cfg: Config) -> Iterator[str]:
+    if not cfg.data.path:
+        yield "There is no data. Give data.path=<file, folder or glob>, or rehearse=true to try built-in data."
+    if not (cfg.train.steps or cfg.train.epochs):
+        yield "The run has no length. Give train.steps or train.epochs."
+    if cfg.optim.min_lr > cfg.optim.lr and cfg.optim.schedule != "constant":
+        yield f"optim.min_lr={cfg.optim.min_lr} is above optim.lr={cfg.optim.lr}, so the rate would rise. Lower it."
+
+
+def _batch(cfg: Config) -> Iterator[str]:
+    ranks, total, micro = cfg.data_parallel_size, cfg.train.global_batch, cfg.train.micro_batch or 1
+    if not ranks or total % (unit := ranks * micro) == 0:
+        return
+    below = total - total % unit
+    fixes = " or ".join(f"train.global_batch={size}" for size in (below, below + unit) if size)
+    if total % ranks == 0:
+        fixes += f", or train.micro_batch={max(size for size in range(1, micro) if total // ranks % size == 0)}"
+    yield (
+        f"train.global_batch={total} does not divide into micro-batches of {micro} on {ranks} data-parallel "
+        f"rank{'s' * (ranks > 1)}. The nearest that do: {fixes}."
+    )
+
+
+def _without_effect(cfg: Config, command_line: Layer) -> Iterator[str]:
+    """A recipe may hold settings that an override leaves idle, but what a person types must take effect."""
+    model, train, wandb = cfg.model, cfg.train, cfg.tracker.kind == "wandb"
+    held_out = cfg.data.eval_path or (cfg.data.split and cfg.data.split[1])
+    requirements = [
+        (["rehearse_on"], cfg.rehearse, "without rehearse=true"),
+        (["model.config"], not model.pretrained, "beside model.pretrained; change its fields under model.overrides"),
+        (["model.overrides", "model.revision"], model.pretrained, "without model.pretrained"),
+        (["model.init"], model.from_scratch or not model.pretrained, "on pretrained weights"),
+        (["train.eval_every"], held_out, "without evaluation data; give data.split or data.eval_path"),
+        (["train.loss_scale", "train.loss_scale_window"], train.precision == "fp16", "without train.precision=fp16"),
+        (["optim.decay_fraction"], cfg.optim.schedule == "wsd", "without optim.schedule=wsd"),
+        (["export.dtype", "export.shard_gib", "export.merge_lora"], cfg.export.enabled, "with export.enabled=false"),
+        (["export.merge_lora"], model.lora or not cfg.export.merge_lora, "without model.lora"),
+        (["tracker.mode", "tracker.entity", "tracker.project", "tracker.name"], wandb, "without tracker=wandb"),
+    ]
+    for keys, met, reason in requirements:
+        yield from (f"{key} has no effect {reason}." for key in keys if not met and command_line.gives(key))

@@ -1,0 +1,2 @@
+# This machine. Inside a scheduler's allocation of several nodes, the run is refused.
+kind: auto

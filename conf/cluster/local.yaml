@@ -1,0 +1,2 @@
+# This machine, whatever allocation it is part of.
+kind: local

@@ -1,0 +1,184 @@
+"""Composition: group defaults, then the recipe, the site file, the miniature and the command line.
+
+Plain Hydra would let a recipe's values for a group survive the naming of another option. So Hydra composes
+twice, once for the recipe and once for the named options alone, and the layers are applied here.
+"""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from manyhead.conf import overrides as grammar
+from manyhead.conf.errors import Refusal, did_you_mean, refuse_any
+from manyhead.conf.frozen import Values, assign, leaves, lookup, read_values, remove
+from manyhead.conf.hydra_app import PRIMARY, Loader
+from manyhead.conf.layers import GROUPS, Layer
+from manyhead.conf.rehearsal import miniature_layer, move_to_cpu
+from manyhead.conf.schema import Config
+from manyhead.conf.secrets import is_secret, secrets_in
+from manyhead.conf.user_files import Site, stage
+
+OmegaConf.register_new_resolver("mul", lambda a, b: float(f"{a * b:.15g}"), replace=True)
+OmegaConf.register_new_resolver("sci", lambda x: "{:g}e{:g}".format(*map(float, f"{x:e}".split("e"))), replace=True)
+
+
+@dataclass
+class Composition:
+    cfg: Config  # with its default in place of each bad value
+    problems: dict[str, str]  # by key
+    command_line: Layer
+    choices: dict[str, str | None]
+
+
+class Composer:
+    def __init__(self, config_dir: Path | None = None) -> None:
+        self.site = Site.find()
+        self._staging = tempfile.TemporaryDirectory()
+        self.own_options = Path(self._staging.name)
+        if config_dir:
+            stage(config_dir, self.own_options)
+        self.loader = Loader(self.own_options, self._for_hydra)
+
+    def compose(self, overrides: Sequence[str]) -> Composition:
+        command_line, for_hydra = grammar.split(overrides, sweeping=False)
+        values, hydra, problems = self._layered(command_line, for_hydra)
+        choices = {group: hydra.runtime.choices.get(group) for group in GROUPS}
+        return self._finish(values, command_line, choices, problems)
+
+    def amend(self, frozen: Values, overrides: Sequence[str]) -> Composition:
+        """A past run's config with overrides. Today's YAML matters only for the groups that they name."""
+        command_line, _ = grammar.split(overrides, sweeping=False)
+        problems = dict(self._drop_unknown_options([command_line]))
+        problems |= {
+            group: f"{group} is fixed when a run starts. Start a new run to change it."
+            for group in command_line.picks
+            if not GROUPS[group]
+        }
+        values = deepcopy(frozen)
+        for key, value in list(leaves(values)):
+            if isinstance(value, str):  # it has been resolved once
+                assign(values, key, value.replace("${", r"\${"))
+        command_line.apply(values, self._options(command_line.picks))
+        return self._finish(values, command_line, command_line.picks, problems)
+
+    def options(self, group: str) -> list[str]:
+        return self.loader.get_group_options(group)
+
+    def _layered(self, command_line: Layer, for_hydra: list[str]) -> tuple[Values, DictConfig, dict[str, str]]:
+        problems = dict(self._drop_unknown_options([self.site.common, command_line]))
+        picks = self.site.common.picks | command_line.picks
+        recipe = picks.get("recipe") or "quickstart"
+        layers = [self.site.common, self.site.recipes.get(recipe, Layer()), command_line]
+
+        values, hydra = self._hydra({"recipe": recipe, "sweep": picks.get("sweep")}, for_hydra)
+        values["experiment"] = values.get("experiment") or recipe.replace("/", "_")
+        miniature = values.pop("miniature", None)
+        rehearsal, _ = read_values({key: _last_word(key, values, layers) for key in ("rehearse", "rehearse_on")})
+        if rehearsal.rehearse and isinstance(miniature, dict):
+            architecture = deepcopy(lookup(values, "model.config")) or {}
+            layers.insert(-1, miniature_layer(miniature, architecture, on_cpu=rehearsal.rehearse_on == "cpu"))
+        elif rehearsal.rehearse:
+            problems["rehearse"] = f"recipe={recipe} has nothing to rehearse. Give it a `miniature` section."
+
+        problems |= self._drop_unknown_options(layers)
+        picks = {group: option for layer in layers for group, option in layer.picks.items()}
+        options = self._options(picks)
+        for layer in layers:
+            layer.apply(values, options)
+        hydra.runtime.choices.update(picks)
+        return values, hydra, problems
+
+    def _finish(
+        self, values: Values, command_line: Layer, choices: dict[str, str | None], problems: dict[str, str]
+    ) -> Composition:
+        _promote_variables(values, command_line)
+        problems |= _resolve(values)
+        problems |= _drop_secrets(values)
+        if values.get("rehearse") is True and values.get("rehearse_on") != "devices":
+            move_to_cpu(values)
+        cfg, mistakes = read_values(values)
+        return Composition(cfg, mistakes | problems, command_line, choices)
+
+    def _for_hydra(self, overrides: list[str], run_mode: RunMode) -> DictConfig:
+        """What Hydra's sweeper, completion and --info see: the same layers, unchecked, with its own node."""
+        command_line, for_hydra = grammar.split(overrides, sweeping=run_mode == RunMode.MULTIRUN)
+        values, hydra, _ = self._layered(command_line, for_hydra)
+        hydra.overrides.task = [override for override in overrides if override not in for_hydra]
+        whole = OmegaConf.create(values)
+        whole.hydra = hydra
+        return whole
+
+    def _options(self, picks: dict[str, str | None]) -> Values:
+        sections = {group: option for group, option in picks.items() if GROUPS[group]}
+        return self._hydra(sections | {"recipe": None}, [])[0] if sections else {}
+
+    def _hydra(self, picks: dict[str, str | None], for_hydra: list[str]) -> tuple[Values, DictConfig]:
+        overrides = [f"{group}='{option}'" for group, option in picks.items() if option]
+        overrides += [f"~{group}" for group, option in picks.items() if not option and group not in ("sweep", "lora")]
+        try:
+            composed = self.loader.plain(PRIMARY, overrides + for_hydra)
+        except (HydraException, OmegaConfBaseException, ValueError) as error:
+            cause = str(error or error.__cause__).split("Config search path")[0]
+            raise Refusal(f"Cannot compose {' '.join(overrides + for_hydra)}: {' '.join(cause.split())}") from error
+        values: Any = OmegaConf.to_container(OmegaConf.masked_copy(composed, [k for k in composed if k != "hydra"]))
+        return values, composed.hydra
+
+    def _drop_unknown_options(self, layers: list[Layer]) -> Iterator[tuple[str, str]]:
+        for layer in layers:
+            for group, option in list(layer.picks.items()):
+                folder, _, name = f"{group}/{option}".rpartition("/")
+                if option and name not in self.options(folder):
+                    hint = did_you_mean(option, self.options(group))
+                    hint = hint or f" Your own go in DIR/{group}/NAME.yaml, with --config-dir DIR."
+                    problem = f"{group}={option} is not one of {', '.join(self.options(group))}.{hint}"
+                    if layer is not layers[-1]:
+                        refuse_any([f"In the site file or the miniature: {problem}"])
+                    yield group, problem
+                    del layer.picks[group]
+
+
+def _last_word(key: str, values: Values, layers: list[Layer]) -> Any:
+    return next((layer.changes[key] for layer in reversed(layers) if key in layer.changes), values.get(key))
+
+
+def _promote_variables(values: Values, command_line: Layer) -> None:
+    """A preset yields to the inherited environment, unless the command line names it. `env` never yields."""
+    for group in ("hardware", "network"):
+        variables = lookup(values, f"{group}.env")
+        for name, value in variables.items() if isinstance(variables, dict) else ():
+            named = command_line.gives(f"{group}.env.{name}") or (group == "network" and group in command_line.picks)
+            if named and f"env.{name}" not in command_line.changes:
+                assign(values, f"env.{name}", value)
+
+
+def _resolve(values: Values) -> dict[str, str]:
+    """Replaces every interpolation by its value."""
+    problems, source = {}, OmegaConf.create(values)
+    for key, written in list(leaves(values)):
+        if "${" in str(written) or written == "???":
+            try:
+                value = OmegaConf.select(source, key, throw_on_missing=True)
+                assign(
+                    values, key, OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+                )
+            except OmegaConfBaseException as error:
+                problems[key] = f"{key}={written} has no value: {str(error).splitlines()[0]}"
+                remove(values, key)
+    return problems
+
+
+def _drop_secrets(values: Values) -> dict[str, str]:
+    keys = [key for key, value in leaves(values) if ("env." in key and is_secret(key)) or secrets_in(str(value))]
+    for key in keys:
+        remove(values, key)
+    return {
+        key: f"{key} would put a secret on record. Export it in your shell; the workers inherit it." for key in keys
+    }

@@ -1,0 +1,19 @@
+# The groups, each with its default option. schema.py has every key, with its type and default.
+defaults:
+  - schema
+  - _self_
+  - hardware: auto
+  - network: auto
+  - cluster: auto
+  - parallelism: ddp
+  - tracker: wandb
+  - lora: null
+  - recipe: quickstart
+  - sweep: null
+  - override hydra/launcher: manyhead
+
+# manyhead keeps its own records. Hydra's would hold unresolved values.
+hydra:
+  output_subdir: null
+  sweep:
+    subdir: .

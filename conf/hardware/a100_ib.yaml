@@ -1,0 +1,8 @@
+# NVIDIA A100 80 GB, with InfiniBand between nodes. Adapter names belong to `network` or the site file.
+device: cuda
+memory_gib: 80
+peak_tflops: 312
+env:
+  NCCL_IB_DISABLE: 0
+  NCCL_DEBUG: WARN
+  OMP_NUM_THREADS: 4

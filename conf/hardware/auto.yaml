@@ -1,0 +1,2 @@
+# CUDA devices if there are any, otherwise the CPU.
+device: auto

@@ -1,0 +1,54 @@
+"""The only module that touches Hydra's internals: its loader, and the object behind `@hydra.main`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.utils import setup_globals
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from manyhead.conf.layers import DEFAULTS
+
+PRIMARY = "config"
+
+# Plain values, not the dataclasses: Hydra would stop at the first wrong type, and all are to be listed at once.
+ConfigStore.instance().store("schema", DEFAULTS | {"experiment": None})
+
+
+class Loader(ConfigLoaderImpl):
+    """Hands Hydra's sweepers, completion and --info the layered config in place of its own."""
+
+    def __init__(self, own_options: Path, layered: Callable[[list[str], RunMode], DictConfig]) -> None:
+        version.setbase("1.3")
+        setup_globals()
+        search_path = create_config_search_path("pkg://manyhead.conf")
+        search_path.prepend("command-line", f"file://{own_options}", SearchPathQuery(provider="schema"))
+        super().__init__(search_path)
+        self.layered = layered
+
+    def plain(self, config_name: str, overrides: list[str]) -> DictConfig:
+        return super().load_configuration(config_name, overrides, RunMode.RUN)
+
+    def load_configuration(
+        self, config_name: str | None, overrides: list[str], run_mode: RunMode, *_: Any, **__: Any
+    ) -> DictConfig:
+        return self.layered(overrides, run_mode)
+
+    def app(self) -> Hydra:
+        return Hydra("manyhead", self)
+
+    def grid(self, overrides: list[str]) -> list[list[str]]:
+        """The overrides of each job that the basic sweeper would launch."""
+        swept = self.layered(overrides, RunMode.MULTIRUN).hydra.sweeper.get("params") or {}
+        arguments = [f"{key}={values}" for key, values in swept.items()] + overrides
+        (jobs,) = BasicSweeper.split_arguments(OverridesParser.create(self).parse_overrides(arguments), None)
+        return jobs

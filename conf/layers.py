@@ -1,0 +1,78 @@
+"""A layer is one source of settings: the site file, the miniature or the command line."""
+
+from collections.abc import Iterator, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Any
+
+from manyhead.conf.frozen import Values, assign, is_within, leaves, lookup, remove, to_values
+from manyhead.conf.schema import Config
+
+# Each group, and the section that its options fill. A recipe or a sweep may set any key.
+GROUPS = {
+    "hardware": "hardware",
+    "network": "network",
+    "cluster": "cluster",
+    "parallelism": "parallelism",
+    "tracker": "tracker",
+    "lora": "model.lora",
+    "recipe": None,
+    "sweep": None,
+}
+
+# Setting the key on the left resets what earlier layers gave the keys on the right, which would defeat it.
+SUPERSEDES = {
+    "model.pretrained": ("model.config", "model.tokenizer", "model.revision", "model.from_scratch", "model.init"),
+    "data.path": ("data.weights",),
+    "data.eval_path": ("data.split",),
+    "data.split": ("data.eval_path",),
+    "train.epochs": ("train.steps",),
+}
+
+DEFAULTS = to_values(Config())
+REMOVED = object()  # the value of `~key`
+
+
+@dataclass
+class Layer:
+    picks: dict[str, str | None] = field(default_factory=dict)  # group -> option
+    changes: dict[str, Any] = field(default_factory=dict)  # dotted key -> value
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> "Layer":
+        """From YAML whose keys are those of the command line, dotted or nested."""
+        layer = cls()
+        for key, value in settings.items():
+            if key in GROUPS and isinstance(value, str):
+                layer.picks[key] = value
+            elif value is not None or key not in DEFAULTS or not isinstance(DEFAULTS[key], dict):
+                layer.changes |= leaves({str(key): value})  # a section with every line commented out is null
+        return layer
+
+    def gives(self, key: str) -> bool:
+        """Whether the layer sets this key, or a key under it, to something."""
+        return any(is_within(name, key) and value not in (None, REMOVED) for name, value in self.changes.items())
+
+    def apply(self, values: Values, options: Values) -> None:
+        """`options` holds each picked group's own values. Naming a group discards what earlier layers gave it."""
+        for section in filter(None, map(GROUPS.get, self.picks)):
+            assign(values, section, deepcopy(lookup(options, section)))
+        for key in self._superseded(values):
+            assign(values, key, deepcopy(lookup(DEFAULTS, key)))
+        for key, value in self.changes.items():
+            if value is REMOVED:
+                remove(values, key)
+            elif isinstance(value, dict):
+                for leaf, part in leaves({key: value}):
+                    assign(values, leaf, part)
+            else:
+                assign(values, key, value)
+
+    def _superseded(self, values: Values) -> Iterator[str]:
+        for key, others in SUPERSEDES.items():
+            if self.changes.get(key) not in (None, [], REMOVED):
+                yield from others
+        whole = self.changes.get("model.config")
+        family = lookup(values, "model.config.model_type")
+        if isinstance(whole, dict) and whole.get("model_type", family) != family:
+            yield "model.config"  # one family's fields mean nothing to another

@@ -1,0 +1,6 @@
+# Two InfiniBand adapters, as on Aquila's cluster.
+env:
+  NCCL_SOCKET_IFNAME: eth0
+  NCCL_IB_DISABLE: 0
+  NCCL_IB_HCA: mlx5_2,mlx5_5
+  NCCL_IB_GID_INDEX: 0

@@ -1,0 +1,103 @@
+"""The command line's overrides, in Hydra's grammar, less its need for inner quotes."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException
+
+from manyhead.conf.errors import Refusal, refuse_any
+from manyhead.conf.frozen import is_within
+from manyhead.conf.layers import GROUPS, REMOVED, Layer
+from manyhead.conf.schema import Config
+from manyhead.conf.secrets import is_secret, secrets_in
+
+# Hydra's own settings that still have an effect here.
+HYDRA_KEYS = ("hydra.sweeper", "hydra.searchpath")
+GROUP_OF = {section: group for group, section in GROUPS.items()}  # model.lora=skywork is lora=skywork
+
+
+def _text_keys(section: Any, prefix: str = "") -> Iterable[str]:
+    for field in fields(section):
+        if is_dataclass(field.type):
+            yield from _text_keys(field.type, f"{prefix}{field.name}.")
+        elif field.type in (str, str | None):
+            yield prefix + field.name
+
+
+TEXT_KEYS = set(_text_keys(Config))
+
+
+def quoted(arguments: Iterable[str], sweeping: bool = False) -> list[str]:
+    """The overrides with the quotes that Hydra needs to take text as text."""
+    overrides, problems = [], []
+    for argument in arguments:
+        key, equals, value = argument.partition("=")
+        name = key.lstrip("+~")
+        if (is_secret(name) and not name.startswith("model.")) or secrets_in(value):
+            problems.append(f"{name} would put a secret on record. Export it in your shell; the workers inherit it.")
+        elif not equals and not key.startswith("~"):
+            problems.append(f"{argument} is neither a command nor an override, which is written KEY=VALUE. See --help.")
+        elif name.startswith("hydra") and not (_is_for_hydra(name) or argument == "hydra/launcher=manyhead"):
+            problems.append(f"{name} would have no effect. Set output_root and experiment to choose the run's folder.")
+        else:
+            overrides.append(key + equals + _quoted_value(name, value, sweeping) if equals else key)
+    refuse_any(problems)
+    return overrides
+
+
+def parse(override: str) -> Override:
+    try:
+        return OverridesParser.create().parse_override(override)
+    except HydraException as error:
+        raise Refusal(f"Cannot parse {override}: {str(error).splitlines()[0]}. Quote the value.") from error
+
+
+def split(overrides: Iterable[str], sweeping: bool) -> tuple[Layer, list[str]]:
+    """The command line's layer, and the overrides that are Hydra's own. What is swept belongs to the jobs."""
+    layer, for_hydra = Layer(), []
+    for text in overrides:
+        override = parse(text)
+        key = override.key_or_group
+        key = GROUP_OF.get(key, key) if isinstance(override.value(), str) else key
+        if override.is_hydra_override():
+            for_hydra.append(text)
+        elif override.is_sweep_override():
+            if not sweeping:
+                raise Refusal(f"{text} has several values. Add -m to sweep over them, or write a list as [a,b].")
+        elif key in GROUPS and not isinstance(override.value(), dict):
+            layer.picks[key] = None if override.is_delete() or override.value() is None else str(override.value())
+        else:
+            layer.changes[key] = REMOVED if override.is_delete() else override.value()
+    return layer, for_hydra
+
+
+def _is_for_hydra(name: str) -> bool:
+    return is_within(name.replace("/", "."), *HYDRA_KEYS)
+
+
+def _quoted_value(name: str, value: str, sweeping: bool) -> str:
+    if value == "null" or value.startswith(("'", '"')) or (sweeping and re.match(r"[a-z]+\(.*\)$", value)):
+        return value
+    is_text = name in TEXT_KEYS or (is_within(name, "hardware.env", "network.env", "env") and not name.endswith("env"))
+    if not is_text and _parses(value):
+        return value
+    if not is_text and value.startswith("[") and value.endswith("]"):
+        return re.sub(r"[^\[\],]+", lambda item: item[0] if _parses(item[0]) else _quote(item[0].strip()), value)
+    splits = sweeping and "${" not in value
+    return ",".join(_quote(item) if item != "null" else item for item in (value.split(",") if splits else [value]))
+
+
+def _parses(value: str) -> bool:
+    try:
+        parse(f"key={value}")
+    except Refusal:
+        return False
+    return True
+
+
+def _quote(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()

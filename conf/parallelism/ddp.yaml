@@ -1,0 +1,3 @@
+# Every rank holds the whole model.
+engine: torch
+zero: 0

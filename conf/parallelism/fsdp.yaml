@@ -1,0 +1,3 @@
+# Weights, gradients and optimizer are sharded over all ranks.
+engine: torch
+zero: 3

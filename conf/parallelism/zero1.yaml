@@ -1,0 +1,3 @@
+# DeepSpeed shards the optimizer.
+engine: deepspeed
+zero: 1

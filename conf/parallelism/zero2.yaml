@@ -1,0 +1,3 @@
+# DeepSpeed shards the optimizer and the gradients.
+engine: deepspeed
+zero: 2

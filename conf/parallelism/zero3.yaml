@@ -1,0 +1,3 @@
+# DeepSpeed shards the optimizer, the gradients and the weights.
+engine: deepspeed
+zero: 3

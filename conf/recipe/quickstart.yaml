@@ -1,0 +1,32 @@
+# @package _global_
+# A small Llama learns English bytes from Python's own help pages. Nothing is downloaded.
+model:
+  tokenizer: builtin:bytes
+  config:  # vocab_size follows the tokenizer
+    model_type: llama
+    hidden_size: 96
+    intermediate_size: 256
+    num_hidden_layers: 2
+    num_attention_heads: 4
+
+data:
+  path: builtin:text
+
+train:
+  steps: 150
+  seq_len: 128
+  global_batch: 8
+
+optim:
+  lr: 1e-3
+  min_lr: ${mul:${optim.lr},0.1}
+  warmup: 0.1
+
+checkpoint:
+  every: 50
+
+miniature:
+  data:
+    path: builtin:text
+  train:
+    steps: 20

@@ -1,0 +1,45 @@
+"""What `rehearse=true` does to every recipe. The rest is in the recipe's own `miniature` section."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from manyhead.conf.frozen import Values, assign, is_within, lookup, remove
+from manyhead.conf.layers import Layer
+from manyhead.conf.schema import BUILTIN
+
+MOST_PROCESSES = 8
+
+FRESH_WEIGHTS_AND_BUILT_IN_DATA = {
+    "model.pretrained": None,
+    "model.revision": None,
+    "model.from_scratch": True,
+    "model.tokenizer": f"{BUILTIN}bytes",
+    "model.config.vocab_size": None,  # these three follow the tokenizer
+    "model.config.bos_token_id": None,
+    "model.config.eos_token_id": None,
+    "model.overrides": {},
+    "data.path": f"{BUILTIN}text",
+    "data.eval_path": None,
+    "data.columns": {},
+    "data.template": "auto",
+}
+ON_A_LAPTOP = {"cluster.kind": "local", "cluster.nodes": 1, "cluster.devices": None, "train.precision": "fp32"}
+
+
+def miniature_layer(miniature: Mapping[str, Any], architecture: Values, on_cpu: bool) -> Layer:
+    """`architecture` is the recipe's model.config, which a pretrained model in the site file has displaced."""
+    own = Layer.of(miniature)
+    changes = {"model.config": architecture} | FRESH_WEIGHTS_AND_BUILT_IN_DATA
+    if on_cpu:
+        return Layer(own.picks, changes | ON_A_LAPTOP | own.changes)
+    return Layer(
+        own.picks, changes | {key: value for key, value in own.changes.items() if not is_within(key, "cluster")}
+    )
+
+
+def move_to_cpu(values: Values) -> None:
+    """The hardware that was named still gives its environment, but not its devices or its figures."""
+    if isinstance(lookup(values, "hardware"), dict):
+        assign(values, "hardware.device", "cpu")
+        for key in ("memory_gib", "peak_tflops", "env.OMP_NUM_THREADS"):
+            remove(values, f"hardware.{key}")

@@ -1,0 +1,2 @@
+# metrics.jsonl is written all the same.
+kind: none

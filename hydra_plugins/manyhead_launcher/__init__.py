@@ -1,0 +1,1 @@
+"""The launcher plugin behind `run.py -m`."""

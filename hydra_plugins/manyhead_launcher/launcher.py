@@ -1,0 +1,47 @@
+"""manyhead's Hydra launcher. Hydra imports this for every app on the machine, so its imports are light or late."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+from hydra.core.config_store import ConfigStore
+from hydra.core.utils import JobReturn, run_job, setup_globals
+from hydra.plugins.launcher import Launcher
+from hydra.types import HydraContext, TaskFunction
+from omegaconf import DictConfig, open_dict
+
+
+@runtime_checkable
+class PlansAhead(Protocol):
+    """A task function that checks and freezes a batch of jobs before any of them starts."""
+
+    def plan(self, batch: Sequence[Sequence[str]]) -> None: ...
+
+
+class ManyheadLauncher(Launcher):
+    def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
+        self.context, self.task, self.config = hydra_context, task_function, config
+
+    def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
+        setup_globals()
+        jobs = [self._compose(overrides, index) for index, overrides in enumerate(job_overrides, initial_job_idx)]
+        if isinstance(self.task, PlansAhead):
+            self.task.plan(job_overrides)
+        return [self._run(job) for job in jobs]
+
+    def _compose(self, overrides: Sequence[str], index: int) -> DictConfig:
+        job = self.context.config_loader.load_sweep_config(self.config, list(overrides))
+        with open_dict(job):
+            job.hydra.job.id = job.hydra.job.num = index
+        return job
+
+    def _run(self, job: DictConfig) -> JobReturn:
+        return run_job(self.task, job, "hydra.sweep.dir", "hydra.sweep.subdir", self.context)
+
+
+@dataclass
+class LauncherConf:
+    _target_: str = f"{__name__}.ManyheadLauncher"
+
+
+ConfigStore.instance().store(group="hydra/launcher", name="manyhead", node=LauncherConf, provider="manyhead")

@@ -1,0 +1,73 @@
+"""The workers' environment. Later wins: presets, the inherited environment, then `env`."""
+
+import logging
+import os
+import re
+import sys
+from collections.abc import Mapping
+
+from manyhead.conf.schema import Config
+from manyhead.conf.secrets import is_secret, secrets_in
+
+log = logging.getLogger(__name__)
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+# Inherited variables with these prefixes can change a run, so they are recorded.
+TUNING = ("NCCL_", "GLOO_", "TORCH_", "PYTORCH_", "CUDA_", "CUBLAS_", "NVIDIA_TF32", "OMP_", "MKL_", "DS_")
+_OF_A_PLACE = re.compile(r"IFNAME|_HCA|GID_INDEX|ADDR|PORT$|VISIBLE_DEVICES|(_|^)(HOME|PATH|DIR|FILE)$")
+
+ALWAYS = {
+    "PYTHONUNBUFFERED": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # otherwise asking about CUDA starts it, and the agent could not fork
+}
+
+
+def names_a_place(name: str) -> bool:
+    """Addresses, adapters and paths belong to today's machine, and not to the run."""
+    return bool(_OF_A_PLACE.search(name))
+
+
+def environment(cfg: Config, recorded: Mapping[str, str] | None = None) -> dict[str, str]:
+    """The whole of it. `recorded` is an earlier attempt's, whose tuning a resume restores."""
+    variables: dict[str, str | None] = {}
+    for _, layer in _layers(cfg, recorded or {}):
+        variables |= layer
+    return {name: value for name, value in variables.items() if value is not None}
+
+
+def in_force(cfg: Config, variables: Mapping[str, str]) -> dict[str, str]:
+    """The part of an environment that belongs on record."""
+    named = {*ALWAYS, *cfg.hardware.env, *cfg.network.env, *cfg.env}
+    return {
+        name: value
+        for name, value in sorted(variables.items())
+        if (name in named or name.startswith(TUNING)) and not is_secret(name) and not secrets_in(value)
+    }
+
+
+def report_conflicts(cfg: Config, recorded: Mapping[str, str] | None = None) -> None:
+    given: dict[str, tuple[str | None, str]] = {}
+    for source, layer in _layers(cfg, recorded or {}):
+        for name, value in layer.items():
+            earlier, earlier_source = given.get(name, (value, source))
+            if earlier != value and earlier_source != "manyhead":
+                log.warning("%s=%s from %s replaces %s from %s.", name, value or "", source, earlier, earlier_source)
+            given[name] = value, source
+
+
+def _layers(cfg: Config, recorded: Mapping[str, str]) -> list[tuple[str, Mapping[str, str | None]]]:
+    defaults = ALWAYS | {"NCCL_SOCKET_IFNAME": LOOPBACK}
+    if cfg.train.deterministic:
+        defaults["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    return [
+        ("manyhead", defaults),
+        ("the hardware preset", cfg.hardware.env),
+        ("the network preset", cfg.network.env),
+        ("the inherited environment", os.environ),
+        ("the run's record", {name: value for name, value in recorded.items() if not names_a_place(name)}),
+        ("the rule that one node listens on loopback", {"GLOO_SOCKET_IFNAME": LOOPBACK}),
+        ("the config's env", cfg.env),
+        ("cluster.threads", {"OMP_NUM_THREADS": str(cfg.cluster.threads)} if cfg.cluster.threads else {}),
+    ]

@@ -1,0 +1,34 @@
+"""What the commands' argument parsers share."""
+
+import argparse
+from pathlib import Path
+from typing import NoReturn
+
+from manyhead.conf.errors import Refusal, did_you_mean
+from manyhead.launchers.attempt import command_name
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str | None, add_help: bool = True) -> None:
+        name = f"{command_name()} {command}".strip()
+        super().__init__(name, description=description, allow_abbrev=False, add_help=add_help)
+
+    def add_overrides(self) -> None:
+        self.add_argument(
+            "overrides", nargs="*", default=[], metavar="KEY=VALUE", help="a setting, or a group's option"
+        )
+        self.add_argument(
+            "--config-dir", "-cd", type=Path, metavar="DIR", help="your own options, as DIR/GROUP/NAME.yaml"
+        )
+
+    def read(self, argv: list[str]) -> argparse.Namespace:
+        """Flags may stand between overrides."""
+        arguments, unknown = self.parse_known_intermixed_args(argv)
+        if unknown:
+            name = unknown[0].partition("=")[0]
+            hint = did_you_mean(name, self._option_string_actions) or " Settings are written KEY=VALUE, with no dashes."
+            raise Refusal(f"{name} is not an option of `{self.prog}`.{hint}")
+        return arguments
+
+    def error(self, message: str) -> NoReturn:
+        raise Refusal(f"{message}. See `{self.prog} --help`.")

@@ -1,0 +1,219 @@
+"""From a composed config to a checked and prepared job, and from there to a running version."""
+
+import logging
+import os
+import re
+import shutil
+import socket
+import sys
+import uuid
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from manyhead.conf.checks import config_problems, looks_like_path
+from manyhead.conf.compose import Composer, Composition
+from manyhead.conf.errors import Refusal, refuse_any
+from manyhead.conf.frozen import to_yaml
+from manyhead.conf.layout_checks import default_micro_batch, packs_by_default
+from manyhead.conf.schema import BUILTIN, HUB_DATASET, Config
+from manyhead.launchers.attempt import Attempt, Outcome
+from manyhead.launchers.console import logged_to
+from manyhead.launchers.environment import environment, in_force, report_conflicts
+from manyhead.launchers.machine import fit_to_machine
+from manyhead.records import provenance
+from manyhead.records.files import write_text
+from manyhead.records.run_folder import RunFolder, claim
+from manyhead.records.status import now
+from manyhead.trainers.data.files import expand
+from manyhead.trainers.data.prepared import PreparedData
+
+log = logging.getLogger(__name__)
+
+ENTRY_POINT = "manyhead.trainers.worker"
+
+
+def hide_torch() -> None:
+    """The launcher never uses torch, and transformers imports in a quarter of the time without it."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    logging.getLogger("transformers").addFilter(lambda record: "PyTorch was not found" not in str(record.msg))
+
+
+def check(composition: Composition, inputs: bool = True) -> None:
+    """Fits the config to this machine, in place, and refuses it with all its problems at once. This is quick."""
+    cfg = composition.cfg
+    problems = [*fit_to_machine(cfg), *config_problems(cfg, composition.command_line)]
+    refuse_with(composition, [*problems, *(input_problems(cfg) if inputs else ())])
+
+
+def refuse_with(composition: Composition, problems: list[str]) -> None:
+    """A bad value was replaced by its default, so whatever else is said about its key is beside the point."""
+    bad_keys = [re.compile(rf"(?<![\w.]){re.escape(key)}(?![\w.]*\w)") for key in composition.problems if "." in key]
+    others = [problem for problem in problems if not any(key.search(problem) for key in bad_keys)]
+    refuse_any([*composition.problems.values(), *others])
+    _anchor_paths(composition.cfg)
+
+
+def input_problems(cfg: Config) -> Iterator[str]:
+    for key, name in (("model.pretrained", cfg.model.pretrained), ("model.tokenizer", cfg.model.tokenizer)):
+        if name and looks_like_path(name) and not Path(name).expanduser().exists():
+            yield f"{key}={name} does not exist. Give a folder or a Hub id."
+    for key, entries in (("data.path", cfg.data.path), ("data.eval_path", cfg.data.eval_path)):
+        for entry in entries:
+            try:
+                expand(entry)
+            except Refusal as refusal:
+                yield f"{key}: {refusal}"
+
+
+def _anchor_paths(cfg: Config) -> None:
+    """A frozen config means the same from every working folder."""
+
+    def anchored(path: str) -> str:
+        return path if path.startswith((BUILTIN, HUB_DATASET)) else os.path.abspath(Path(path).expanduser())  # noqa: PTH100
+
+    model, data = cfg.model, cfg.data
+    cfg.output_root = anchored(cfg.output_root)
+    data.path, data.eval_path = ([anchored(entry) for entry in entries] for entries in (data.path, data.eval_path))
+    data.cache_dir = anchored(data.cache_dir or f"{cfg.output_root}/.cache")
+    if _template_file(cfg):
+        data.template = anchored(data.template)
+    model.pretrained, model.tokenizer = (
+        anchored(name) if name and looks_like_path(name) else name for name in (model.pretrained, model.tokenizer)
+    )
+    cfg.checkpoint.dir = cfg.checkpoint.dir and anchored(cfg.checkpoint.dir)
+    layout = cfg.parallelism
+    layout.deepspeed_config = layout.deepspeed_config and anchored(layout.deepspeed_config)
+
+
+def _template_file(cfg: Config) -> Path | None:
+    template = cfg.data.template
+    is_file = "{" not in template and template not in ("auto", "tokenizer", "none")
+    return Path(template).expanduser() if is_file else None
+
+
+def derive(composition: Composition) -> None:
+    """Once the model's config is complete: checks the layout against it, and fills in the remaining keys."""
+    cfg = composition.cfg
+    refuse_any(config_problems(cfg, composition.command_line))
+    cfg.train.micro_batch = cfg.train.micro_batch or default_micro_batch(cfg)
+    cfg.export.dtype = cfg.export.dtype or cfg.train.precision
+    if cfg.data.pack is None:
+        cfg.data.pack = packs_by_default(cfg)
+
+
+@dataclass
+class Job:
+    """Everything that a version needs. Making one writes nothing but the cache."""
+
+    composition: Composition
+    files: Any  # trainers.prepare.ModelFiles, whose module takes a second to import
+    data: PreparedData
+    fingerprints: dict[str, str | None]
+
+    @classmethod
+    def prepare(cls, composition: Composition) -> "Job":
+        """`composition` has passed `check`."""
+        from manyhead.trainers.prepare import fingerprints, prepare_model, prepare_samples
+
+        cfg = composition.cfg
+        files = prepare_model(cfg)
+        derive(composition)
+        data = prepare_samples(cfg, files.tokenizer)
+        cfg.optim.schedule_steps = cfg.optim.schedule_steps or cfg.train.steps
+        return cls(composition, files, data, fingerprints(cfg, files, data))
+
+    def launch(self, composer: Composer, **notes: Any) -> Outcome:
+        """Claims the next version and runs it. `notes` go into the manifest."""
+        cfg = self.composition.cfg
+        run = RunFolder(claim(Path(cfg.output_root, cfg.experiment), "v"))
+        with run.locked() as lock:
+            try:
+                self._record(run, composer, notes)
+            except OSError as error:
+                shutil.rmtree(run.path, ignore_errors=True)
+                raise Refusal(f"Cannot set up {run.path}: {error}. Check the disk and its permissions.") from error
+            return attempt(run, self.data, lock)
+
+    def _record(self, run: RunFolder, composer: Composer, notes: dict[str, Any]) -> None:
+        from manyhead.trainers.prepare import save_assets
+
+        cfg, identity = self.composition.cfg, uuid.uuid4().hex[:12]
+        write_text(run.path / "config.yaml", to_yaml(cfg))
+        provenance.copy_source(run.code)
+        save_assets(cfg, self.files, self.data, run.assets)
+        if any(composer.own_options.iterdir()):
+            shutil.copytree(composer.own_options, run.inputs / "conf")
+        for file in filter(None, [composer.site.path, _template_file(cfg)]):
+            provenance.copy_redacted(file, run.inputs / file.name)
+
+        if cfg.checkpoint.dir:
+            elsewhere = Path(cfg.checkpoint.dir, cfg.experiment, f"{run.path.name}-{identity}")
+            elsewhere.mkdir(parents=True)
+            run.checkpoints.root.symlink_to(elsewhere)
+        else:
+            run.checkpoints.root.mkdir()
+
+        run.write_manifest(
+            {
+                "id": identity,
+                **launch_record(cfg, environment(cfg)),
+                "choices": self.composition.choices,
+                "git": provenance.git_state(),
+                "fingerprints": self.fingerprints,
+                "data_copies": provenance.copy_small_data(self.data.files, run.inputs / "data"),
+                "prepared": prepared_record(run, cfg, self.data, self.files.weights, "deepspeed.json"),
+                "parent": None,
+                "resumes": [],
+                **notes,
+            }
+        )
+
+
+def launch_record(cfg: Config, variables: Mapping[str, str]) -> dict[str, Any]:
+    """What the manifest says about the first launch, and about each resume."""
+    return {
+        "time": now(),
+        "command": sys.argv,
+        "working_folder": str(Path.cwd()),
+        "hosts": [socket.gethostname()],
+        "packages": provenance.packages(),
+        "environment": in_force(cfg, variables),
+    }
+
+
+def prepared_record(run: RunFolder, cfg: Config, data: PreparedData, weights: Path | None, copy: str) -> dict[str, Any]:
+    """Where the workers find their inputs. They read the DeepSpeed file from its `copy` under inputs/."""
+    if original := cfg.parallelism.deepspeed_config:
+        (run.inputs / copy).write_bytes(Path(original).read_bytes())
+    return {
+        "data": TypeAdapter(PreparedData).dump_python(data, mode="json"),
+        "weights": str(weights) if weights else None,
+        "deepspeed_config": copy if original else None,
+    }
+
+
+def attempt(run: RunFolder, data: PreparedData, lock: int, recorded: Mapping[str, str] | None = None) -> Outcome:
+    """Every launch ends here: a plain run, a job of a sweep, and a resume."""
+    cfg = run.config()
+    with logged_to(run.logs / "launcher.log"):
+        ranks = f"{cfg.world_size} {cfg.hardware.device} rank{'s' * (cfg.world_size > 1)}"
+        title = f"{cfg.experiment} {run.path.name}" + (f" ({cfg.run_name})" if cfg.run_name else "")
+        kind = "Rehearsing" if cfg.rehearse else "Training"
+        log.info("%s %s on %s, %s engine, %s.", kind, title, ranks, cfg.parallelism.engine, cfg.train.precision)
+        report_conflicts(cfg, recorded)
+        describe(cfg, data)
+        return Attempt(run, ENTRY_POINT, environment(cfg, recorded), lock).launch()
+
+
+def describe(cfg: Config, data: PreparedData) -> None:
+    held_out = f", and {data.eval_samples:,} to evaluate on" if data.eval_samples else ""
+    epochs = (cfg.train.steps or 0) * cfg.train.global_batch / data.train_samples
+    log.info(
+        "Data: %s samples%s. %s steps make %.3g epochs.", f"{data.train_samples:,}", held_out, cfg.train.steps, epochs
+    )
+    for note in data.notes:
+        log.info("  %s", note)

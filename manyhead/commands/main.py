@@ -1,0 +1,43 @@
+"""`python run.py` and `manyhead`: picks the command, and turns how it ended into an exit code."""
+
+import io
+import sys
+from importlib import import_module
+
+from manyhead.conf.errors import Refusal, did_you_mean
+from manyhead.launchers.console import say, show_messages
+from manyhead.launchers.signals import Stopped, raise_on_signals
+
+# Each is a module beside this one, with `main(argv) -> int`.
+COMMANDS = {
+    "resume": "DIR [overrides]: continue a run in place",
+    "prepare": "[overrides]: download and tokenise, and start nothing",
+    "verify": "[overrides]: run the layout beside one process, and compare",
+    "export": "DIR: turn a checkpoint into a Hugging Face folder",
+    "tokenize": "FILES: write text as Megatron .bin/.idx",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    show_messages()
+    raise_on_signals()
+    try:
+        command, arguments = _choose(argv)
+        return import_module(f"manyhead.commands.{command}").main(arguments)
+    except Refusal as refusal:
+        say(f"Refused: {refusal}", sys.stderr)
+        return 2
+    except Stopped as stopped:
+        return stopped.exit_code
+
+
+def _choose(argv: list[str]) -> tuple[str, list[str]]:
+    if not argv or not argv[0].isidentifier():
+        return "run", argv
+    if argv[0] not in COMMANDS:
+        hint = did_you_mean(argv[0], COMMANDS) or " A setting is written KEY=VALUE."
+        raise Refusal(f"{argv[0]} is not one of the commands {', '.join(COMMANDS)}.{hint}")
+    return argv[0], argv[1:]

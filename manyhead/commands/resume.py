@@ -1,0 +1,161 @@
+"""Continues a run in place, from its last whole checkpoint, with the code that it started with."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from manyhead.commands.arguments import Parser
+from manyhead.commands.job import attempt, check, derive, hide_torch, launch_record, prepared_record, refuse_with
+from manyhead.conf.compose import Composer, Composition
+from manyhead.conf.errors import Refusal
+from manyhead.conf.frozen import Values, is_within, leaves, lookup, to_values
+from manyhead.conf.layout_checks import default_micro_batch
+from manyhead.conf.overrides import quoted
+from manyhead.conf.schema import Config, known
+from manyhead.launchers.attempt import command_name
+from manyhead.launchers.console import say
+from manyhead.launchers.environment import environment, names_a_place
+from manyhead.records.run_folder import RunFolder
+from manyhead.records.status import Status
+from manyhead.trainers.data.prepared import PreparedData
+
+log = logging.getLogger(__name__)
+
+# Steps were taken under these, so they cannot change. data.path may, if the samples stay the same.
+FIXED = (
+    *("experiment", "output_root", "rehearse", "rehearse_on", "checkpoint.dir", "model"),
+    *("train.seed", "train.seq_len", "train.global_batch"),
+    *("optim.schedule", "optim.schedule_steps", "optim.warmup", "optim.decay_fraction"),
+)
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser("resume", __doc__)
+    parser.add_argument("folder", type=Path, metavar="DIR", help="the run's folder")
+    parser.add_overrides()
+    arguments = parser.read(argv)
+    hide_torch()
+    run, overrides = RunFolder.open(arguments.folder), quoted(arguments.overrides)
+
+    with run.locked() as lock:
+        if not run.checkpoints.root.is_dir():
+            raise Refusal(f"{run.checkpoints.root} is missing, or links to a disk that is not mounted. Restore it.")
+        before, step = run.config(), run.checkpoints.latest()
+        if Status.read(run).state == "finished" and not overrides:
+            say(f"This run has finished. To train on, add train.steps=N above {before.train.steps}.\n{run.path}")
+            return 0
+
+        composition = _amended(run, Composer(arguments.config_dir), overrides)
+        cfg, manifest = composition.cfg, run.manifest()
+        data, weights = _same_inputs(run, cfg, needs_weights=not step)
+        if known(cfg.train.steps) < step:
+            raise Refusal(f"train.steps={cfg.train.steps}, but the run has a checkpoint of step {step}. Raise it.")
+
+        recorded = {} if {"hardware", "network"} & composition.command_line.picks.keys() else _recorded(manifest)
+        resume = {"step": step, "overrides": arguments.overrides, "changes": _changes(to_values(before), cfg)}
+        manifest["resumes"].append(resume | launch_record(cfg, environment(cfg, recorded)))
+        manifest["prepared"] = prepared_record(run, cfg, data, weights, f"deepspeed_{len(manifest['resumes'])}.json")
+        run.write_manifest(manifest)
+        if run.model.exists() and step < known(cfg.train.steps):  # it would pass for the final weights
+            run.model.rename(run.path / f"model_step_{before.train.steps}_{len(manifest['resumes'])}")
+
+        log.info("Resuming after step %d." if step else "There is no checkpoint, so this starts after step %d.", step)
+        outcome = attempt(run, data, lock, recorded)
+    say(str(run.path))
+    return outcome.exit_code
+
+
+def _amended(run: RunFolder, composer: Composer, overrides: list[str]) -> Composition:
+    before, values = run.config(), run.values()
+    if copy := run.manifest()["prepared"]["deepspeed_config"]:
+        values["parallelism"]["deepspeed_config"] = str(run.inputs / copy)
+    _find_places_afresh(values, composer)
+    composition = composer.amend(values, overrides)
+    cfg, given = composition.cfg, composition.command_line.gives
+    refuse_with(composition, list(_fixed_problems(run, before, composition)))
+
+    # What was derived from the old layout is derived again, unless the layout stays.
+    if "hardware" in composition.command_line.picks and not given("cluster.devices"):
+        cfg.cluster.devices = None
+    if (cfg.cluster.devices != before.cluster.devices or given("env.OMP_NUM_THREADS")) and not given("cluster.threads"):
+        cfg.cluster.threads = None
+    micro_batch = cfg.train.micro_batch
+    if cfg.parallelism != before.parallelism or cfg.cluster.devices != before.cluster.devices:
+        cfg.train.micro_batch = micro_batch if given("train.micro_batch") else None
+        cfg.data.pack = cfg.data.pack if given("data.pack") or not before.data.pack else None
+    check(composition, inputs=False)
+    if cfg.train.micro_batch is None:
+        cfg.train.micro_batch = _largest_micro_batch(cfg, known(before.train.micro_batch))
+    derive(composition)
+    return composition
+
+
+def _largest_micro_batch(cfg: Config, limit: int) -> int:
+    """The largest that divides a rank's share, and is no larger than what is known to fit in memory."""
+    share = default_micro_batch(cfg)
+    return max(size for size in range(1, limit + 1) if share % size == 0)
+
+
+def _fixed_problems(run: RunFolder, before: Config, composition: Composition) -> Iterator[str]:
+    cfg = composition.cfg
+    for key in _changes(to_values(before), cfg):
+        if is_within(key, *FIXED) and key not in composition.problems:
+            yield f"{key} cannot change at a resume, since steps were taken under it. Start a new run instead."
+    if cfg.parallelism.engine != before.parallelism.engine:
+        yield (
+            f"This run trains on the {before.parallelism.engine} engine, and cannot change to {cfg.parallelism.engine}. "
+            f"Write its weights with `{command_name()} export {run.path}`, and give them to a new run as model.pretrained."
+        )
+
+
+def _find_places_afresh(values: Values, composer: Composer) -> None:
+    """Recorded adapters and addresses become a preset, which today's environment and site file can replace."""
+    for name in filter(names_a_place, list(values["env"])):
+        values["network"]["env"][name] = values["env"].pop(name)
+    for key, value in composer.site.common.changes.items():
+        if key.startswith("env.") and names_a_place(key):
+            values["env"][key.removeprefix("env.")] = value
+
+
+def _same_inputs(run: RunFolder, cfg: Config, needs_weights: bool) -> tuple[PreparedData, Path | None]:
+    from manyhead.trainers.data.tokenizer import load_tokenizer
+    from manyhead.trainers.models.folder import fetch
+    from manyhead.trainers.prepare import prepare_samples, weights_fingerprint
+
+    recorded = run.manifest()["fingerprints"]
+    copies = f" A copy of the data is in {run.inputs / 'data'}." if run.manifest()["data_copies"] else ""
+    try:
+        tokenizer = load_tokenizer(cfg) if recorded["tokenizer"] else None
+    except Refusal:  # the original is gone
+        tokenizer = load_tokenizer(replace(cfg, model=replace(cfg.model, tokenizer=str(run.assets))))
+    try:
+        data = prepare_samples(cfg, tokenizer)
+    except Refusal as refusal:
+        raise Refusal(f"{refusal} If the data has moved, give data.path.{copies}") from refusal
+    if data.fingerprint != recorded["data"]:
+        raise Refusal(
+            "The samples differ from those that this run started with: the data, its settings or the tokenizer "
+            f"changed. Restore them, or give data.path of the original.{copies}"
+        )
+
+    weights = None
+    if needs_weights and recorded["weights"]:
+        weights = fetch(known(cfg.model.pretrained), cfg.model.revision, weights=True)
+        if weights_fingerprint(cfg, weights) != recorded["weights"]:
+            raise Refusal(f"The weights in {weights} have changed since this run started. Start a new run.")
+    return data, weights
+
+
+def _recorded(manifest: dict[str, Any]) -> dict[str, str]:
+    """The environment of the latest launch. cluster.threads has the say over OMP_NUM_THREADS."""
+    latest = [manifest, *manifest["resumes"]][-1]["environment"]
+    return {name: value for name, value in latest.items() if name != "OMP_NUM_THREADS"}
+
+
+def _changes(before: Values, cfg: Config) -> dict[str, Any]:
+    after = to_values(cfg)
+    variables = ("env", "hardware.env", "network.env")  # whole, so that one that was removed stays removed
+    keys = [key for key, _ in (*leaves(before), *leaves(after)) if not is_within(key, *variables)] + list(variables)
+    return {key: lookup(after, key) for key in keys if lookup(after, key) != lookup(before, key)}

@@ -1,0 +1,98 @@
+"""`run.py [overrides]`: one run, or with -m a sweep, or one of Hydra's ways of looking at the config."""
+
+import argparse
+from importlib.metadata import version
+
+import yaml
+
+from manyhead.commands.arguments import Parser
+from manyhead.commands.job import Job, check, hide_torch
+from manyhead.commands.main import COMMANDS
+from manyhead.commands.sweep import sweep
+from manyhead.conf.compose import Composer
+from manyhead.conf.errors import Refusal, refuse_any
+from manyhead.conf.frozen import lookup, to_values
+from manyhead.conf.hydra_app import PRIMARY
+from manyhead.conf.layers import GROUPS
+from manyhead.conf.overrides import quoted
+from manyhead.launchers.console import say
+
+EXAMPLES = {
+    "": "train the quickstart",
+    "hardware=a100_ib recipe=aquila rehearse=true": "try a recipe in miniature, on the CPU",
+    "model.pretrained=HuggingFaceTB/SmolLM2-135M data.path=book.txt": "fine-tune on your own text",
+    "-m optim.lr=1e-3,3e-4 optim.warmup=0.02,0.2": "sweep",
+    "recipe=skywork_sft --cfg job": "see every key",
+    "resume outputs/quickstart/v1 train.steps=300": "train on",
+}
+
+
+def main(argv: list[str]) -> int:
+    parser = _parser()
+    arguments = parser.read(argv)
+    composer = Composer(arguments.config_dir)
+    if arguments.help:
+        say(_help(parser, composer))
+        return 0
+    if arguments.shell_completion:
+        composer.loader.app().shell_completion(PRIMARY, arguments.overrides)
+        return 0
+
+    overrides = quoted(arguments.overrides, sweeping=arguments.multirun)
+    if arguments.cfg or arguments.info:
+        _show(arguments, composer, overrides)
+        return 0
+    if arguments.package or arguments.resolve:
+        raise Refusal("--package and --resolve belong with --cfg job.")
+
+    hide_torch()
+    if arguments.multirun:
+        return sweep(composer, overrides)
+    composition = composer.compose(overrides)
+    if composition.choices["sweep"] or any(override.startswith(("hydra.sw", "hydra/sw")) for override in overrides):
+        raise Refusal("The sweep's settings have no effect on one run. Add -m.")
+    check(composition)
+    outcome = Job.prepare(composition).launch(composer)
+    say(str(outcome.run.path))
+    return outcome.exit_code
+
+
+def _parser() -> Parser:
+    parser = Parser("", "Composes hardware, recipe and parallelism into one recorded training run.", add_help=False)
+    parser.add_overrides()
+    add = parser.add_argument
+    add("--multirun", "-m", action="store_true", help="sweep over values that are separated by commas")
+    add("--cfg", "-c", choices=["job", "hydra"], help="print the composed config, and start nothing")
+    add("--package", "-p", metavar="KEY", help="with --cfg: print only this part")
+    add("--resolve", action="store_true", help="with --cfg hydra: resolve it, as --cfg job always does")
+    add("--info", "-i", choices=["plugins", "searchpath"], help="what Hydra has found")
+    add("--shell-completion", "-sc", action="store_true", help=f'eval "$({parser.prog} -sc install=bash)"')
+    add("--version", action="version", version=f"manyhead {version('manyhead')}")
+    add("--help", "-h", action="store_true", help="show this")
+    return parser
+
+
+def _help(parser: Parser, composer: Composer) -> str:
+    sections = {
+        "commands": [f"{name} {summary}" for name, summary in COMMANDS.items()],
+        "groups": [f"{group}: {', '.join(composer.options(group))}" for group in GROUPS],
+        "examples": [f"# {what}\n  {parser.prog} {example}".rstrip() for example, what in EXAMPLES.items()],
+    }
+    return parser.format_help() + "".join(
+        f"\n{title}:\n" + "".join(f"  {line}\n" for line in lines) for title, lines in sections.items()
+    )
+
+
+def _show(arguments: argparse.Namespace, composer: Composer, overrides: list[str]) -> None:
+    if arguments.info:
+        composer.loader.app().show_info(arguments.info, PRIMARY, overrides)
+    elif arguments.cfg == "hydra":
+        composer.loader.app().show_cfg(PRIMARY, overrides, "hydra", arguments.package, arguments.resolve)
+    else:
+        jobs = composer.loader.grid(overrides) if arguments.multirun else [overrides]
+        compositions = [composer.compose(job) for job in jobs]
+        refuse_any(problem for composition in compositions for problem in composition.problems.values())
+        documents = [to_values(composition.cfg) for composition in compositions]
+        if arguments.package:
+            documents = [lookup(document, arguments.package) for document in documents]
+        say(yaml.safe_dump_all(documents, sort_keys=False, allow_unicode=True).removesuffix("...\n").rstrip())

@@ -1,0 +1,44 @@
+"""metrics.jsonl: exactly one row per step."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+Row = dict[str, Any]
+
+
+@dataclass
+class Metrics:
+    path: Path
+    offset: int = 0  # how far `new_rows` has read
+
+    def append(self, row: Row) -> None:
+        # JSON has no NaN, and a strict reader would give up on the whole file.
+        finite = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in row.items()}
+        with self.path.open("a") as file:
+            file.write(json.dumps(finite) + "\n")
+
+    def rows(self) -> list[Row]:
+        return list(Metrics(self.path).new_rows())
+
+    def new_rows(self) -> Iterator[Row]:
+        """The rows since the last call. A row that is still being written waits for the next."""
+        if not self.path.exists():
+            return
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            while (line := file.readline()).endswith(b"\n"):
+                self.offset += len(line)
+                yield json.loads(line)
+
+    def rewind(self, step: int, discarded: Path) -> None:
+        """Move the rows after `step`, which will be trained again, to another file."""
+        with self.path.open("ab+") as file:
+            file.seek(0)
+            self.offset = sum(len(file.readline()) for _ in range(step))
+            if later := file.read():
+                discarded.write_bytes(later)
+                file.truncate(self.offset)

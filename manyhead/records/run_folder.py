@@ -1,0 +1,135 @@
+"""outputs/<experiment>/v<N>/: where each record lives, and how a version is claimed."""
+
+import errno
+import fcntl
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from manyhead.conf.errors import Refusal
+from manyhead.conf.frozen import Values, assign, from_values
+from manyhead.conf.schema import Config
+from manyhead.records.checkpoints import Checkpoints
+from manyhead.records.files import read_json, write_json
+from manyhead.records.metrics import Metrics
+
+FORMAT_VERSION = 1
+
+
+def claim(parent: Path, prefix: str) -> Path:
+    """Make the next numbered folder. mkdir is atomic, also on shared disks, so no two launches get the same one."""
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        taken = (re.fullmatch(rf"{prefix}(\d+)", path.name) for path in parent.iterdir())
+        numbers = count(max((int(name[1]) for name in taken if name), default=0) + 1)
+        while not _made(folder := parent / f"{prefix}{next(numbers)}"):
+            pass
+    except OSError as error:
+        raise Refusal(f"Cannot write to {parent}: {error.strerror}. Choose another output_root.") from error
+    return folder
+
+
+def _made(folder: Path) -> bool:
+    try:
+        folder.mkdir()
+    except FileExistsError:
+        return False
+    return True
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def open(cls, path: Path) -> "RunFolder":
+        run = cls(path.expanduser().resolve())
+        if not (run.path / "manifest.json").is_file():
+            versions = sorted(run.path.glob("v*/manifest.json"), key=lambda file: file.stat().st_mtime)
+            example = versions[-1].parent if versions else "outputs/quickstart/v1"
+            raise Refusal(f"{path} is no run's folder: it has no manifest.json. Name a version, such as {example}.")
+        if run.manifest()["format_version"] > FORMAT_VERSION:
+            raise Refusal(f"{path} was written by a newer manyhead. Upgrade to open it.")
+        return run
+
+    @property
+    def inputs(self) -> Path:
+        return self.path / "inputs"
+
+    @property
+    def assets(self) -> Path:
+        """The tokenizer and generation settings, which every export takes along."""
+        return self.inputs / "model"
+
+    @property
+    def code(self) -> Path:
+        return self.path / "code"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def stop_request(self) -> Path:
+        """While this file exists, the workers save at the end of their step and stop."""
+        return self.path / ".stop"
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.path / "checkpoints")
+
+    @property
+    def metrics(self) -> Metrics:
+        return Metrics(self.path / "metrics.jsonl")
+
+    def attempt_logs(self, attempt: int) -> Path:
+        return self.logs / f"attempt_{attempt}"
+
+    def rank_log(self, attempt: int, rank: int) -> Path:
+        return self.attempt_logs(attempt) / f"rank_{rank}.log"
+
+    def manifest(self) -> dict[str, Any]:
+        return self._read("manifest.json", read_json)
+
+    def write_manifest(self, manifest: dict[str, Any]) -> None:
+        write_json(self.path / "manifest.json", {"format_version": FORMAT_VERSION, **manifest})
+
+    def values(self) -> Values:
+        """config.yaml, which never changes, with what each resume changed since."""
+        values = self._read("config.yaml", lambda file: yaml.safe_load(file.read_bytes()))
+        for resume in self.manifest()["resumes"]:
+            for key, value in resume["changes"].items():
+                assign(values, key, value)
+        return values
+
+    def config(self) -> Config:
+        return from_values(self.values())
+
+    @contextmanager
+    def locked(self) -> Iterator[int]:
+        """Yields the lock's descriptor. It is released when the last process that holds it ends, however it ends."""
+        with (self.path / ".lock").open("a") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise Refusal(f"{self.path} is still running. Stop it first, or wait for it to end.") from None
+            except OSError as error:
+                if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):  # Lustre without `flock`
+                    raise
+            yield lock.fileno()
+
+    def _read(self, name: str, reader: Any) -> Any:
+        try:
+            return reader(self.path / name)
+        except (OSError, ValueError, yaml.YAMLError) as error:
+            raise Refusal(f"Cannot read {self.path / name}: {error}. Restore it from a copy of the run.") from error

@@ -1,0 +1,96 @@
+"""The entry point of a training worker. All that it knows, it reads from the run's folder."""
+
+import logging
+import shutil
+from pathlib import Path
+
+import psutil
+from pydantic import TypeAdapter
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+from manyhead.conf.errors import Refusal
+from manyhead.conf.schema import Config, known
+from manyhead.records.metrics import Row
+from manyhead.records.run_folder import RunFolder
+from manyhead.trainers.accelerator import GIB
+from manyhead.trainers.checkpointer import SavedWeights
+from manyhead.trainers.data.prepared import PreparedData
+from manyhead.trainers.data.samples import EvalSamples, TrainSamples
+from manyhead.trainers.engines import engine_class
+from manyhead.trainers.loop import build_trainer
+from manyhead.trainers.models.build import build_model
+from manyhead.trainers.models.config import transformers_config
+from manyhead.trainers.models.export import export_model
+from manyhead.trainers.schedule import learning_rate
+from manyhead.trainers.world import World, join_world
+
+log = logging.getLogger(__name__)
+
+
+def preload(run: RunFolder) -> None:
+    """Imports, in the agent, what every worker would otherwise import for itself."""
+    cfg = run.config()
+    engine_class(cfg)
+    MODEL_FOR_CAUSAL_LM_MAPPING[type(transformers_config(cfg.model.config))]
+
+
+def main(run: RunFolder) -> None:
+    cfg, prepared = run.config(), run.manifest()["prepared"]
+    if prepared["deepspeed_config"]:
+        cfg.parallelism.deepspeed_config = str(run.inputs / prepared["deepspeed_config"])
+    data = TypeAdapter(PreparedData).validate_python(prepared["data"])
+    pretrained = Path(prepared["weights"]) if prepared["weights"] else None
+
+    with join_world(cfg) as world:
+        _introduce(cfg)
+
+        def record(row: Row) -> None:
+            log.debug("%s", row)
+            if world.rank == 0:
+                run.metrics.append(row)
+
+        trainer = build_trainer(
+            cfg, world, TrainSamples(cfg, data), EvalSamples(cfg, data), run.checkpoints, pretrained
+        )
+        trainer.run(record, stop_requested=lambda: world.rank == 0 and run.stop_request.exists())
+        finished = trainer.progress.step == cfg.train.steps
+        del trainer
+        if finished and cfg.export.enabled:
+            _export(cfg, run, world)
+
+
+def _introduce(cfg: Config) -> None:
+    weights = list(build_model(cfg).parameters())
+    total, trained = (sum(w.numel() for w in weights if w.requires_grad or not only) for only in (False, True))
+    of_them = f", {trained:,} of them trained" if trained < total else ""
+    log.info("Model: %s, %s parameters%s.", cfg.model.config["model_type"], f"{total:,}", of_them)
+
+    # Weights, gradients and Adam's two moments: the least that any layout needs, before activations.
+    needed, memory = 4 * total + 12 * trained, psutil.virtual_memory().total
+    if cfg.hardware.device == "cpu" and needed > memory:
+        raise Refusal(
+            f"Training this model needs over {needed / GIB:,.0f} GiB, and this machine has no accelerator in use and "
+            f"{memory / GIB:,.0f} GiB of memory. Add rehearse=true to try the recipe in miniature."
+        )
+
+    length = known(cfg.optim.schedule_steps)
+    if known(cfg.train.steps) > length:
+        rate = learning_rate(cfg.optim, length + 1)
+        hint = "" if rate else " They will change nothing: resume with optim.min_lr above 0."
+        log.warning(
+            "The schedule is frozen at %d steps, so later ones run at its final rate, %g.%s", length, rate, hint
+        )
+
+
+def _export(cfg: Config, run: RunFolder, world: World) -> None:
+    """The ranks share the files among them. model/ appears only when it is whole."""
+    partial = run.path / ".model.partial"
+    if world.rank == 0:
+        shutil.rmtree(partial, ignore_errors=True)
+    world.barrier()
+    weights = SavedWeights(run.checkpoints.whole(known(cfg.train.steps)))
+    export_model(cfg, weights, run.assets, partial, share=slice(world.rank, None, world.size))
+    world.barrier()
+    if world.rank == 0:
+        shutil.rmtree(run.model, ignore_errors=True)
+        partial.rename(run.model)
