@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
+from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from manyhead.conf.schema import Config
 from manyhead.trainers.accelerator import DTYPES
@@ -58,7 +59,9 @@ class DeepSpeedEngine(Engine):
         total = torch.zeros((), dtype=torch.float64, device=self.device)
         for index, batch in enumerate(batches, start=1):
             self.deepspeed.set_gradient_accumulation_boundary(index == len(batches))
-            loss = summed_loss(self.deepspeed, batch.to(self.device))
+            # Recomputing a module to its end would make ZeRO-3 release the weights that its backward pass is using.
+            with set_checkpoint_early_stop(True):
+                loss = summed_loss(self.deepspeed, batch.to(self.device))
             # An infinite loss can have finite gradients, and `discard_gradients` counts on their not being so.
             self.deepspeed.backward(loss * torch.where(loss.isfinite(), factor, math.nan), scale_wrt_gas=False)
             total += loss.detach()

@@ -4,7 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
+from manyhead.conf.errors import Refusal
 from manyhead.conf.schema import Config
 from manyhead.trainers.models.lora import add_adapters
 from manyhead.trainers.models.skeleton import skeleton
@@ -13,6 +15,9 @@ from manyhead.trainers.models.skeleton import skeleton
 def build_model(cfg: Config) -> Any:
     """The model to train: parameters on the meta device, and buffers, such as rotary frequencies, with their values."""
     model = skeleton(cfg.model.config)
+    if model.config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(model.config, "is_decoder", True):
+        key = "model.overrides" if cfg.model.pretrained else "model.config"
+        raise Refusal(f"As an encoder, this model sees the tokens that it is to predict. Set {key}.is_decoder=true.")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(cfg.train.seed)
         model.initialize_weights()

@@ -11,7 +11,6 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from manyhead.conf.errors import Refusal, did_you_mean, refuse_any
 from manyhead.conf.families import LLAMA_ALIASES
-from manyhead.conf.frozen import leaves, lookup
 from manyhead.records.files import read_json
 
 # These say where a config came from, or what code came with it, and not what the model computes.
@@ -56,9 +55,16 @@ def completed(base: dict[str, Any], changes: dict[str, Any], key: str) -> dict[s
     if changes.keys() & ROPE_FIELDS or "rope_parameters" in changes:
         base, changes = _in_rope_parameters(base, changes, unchanged)
 
-    whole = json.loads(_checked(_merged(base, changes), key).to_json_string(use_diff=False))
-    refuse_any(_overruled(whole, changes, key))
-    return {name: value for name, value in whole.items() if name not in PROVENANCE}
+    whole = _whole(_merged(base, changes), key)
+    for name, value in changes.items():
+        is_overruled = isinstance(value, int | float) and whole.get(name, value) != value
+        if is_overruled and whole == _whole(_merged(base, _without(changes, {name})), key):
+            raise Refusal(f"{key}.{name}={value} would have no effect: transformers makes it {whole[name]}. Remove it.")
+    return whole
+
+
+def _whole(fields: dict[str, Any], key: str) -> dict[str, Any]:
+    return _without(json.loads(_checked(fields, key).to_json_string(use_diff=False)), PROVENANCE)
 
 
 def _checked(fields: dict[str, Any], key: str) -> Any:
@@ -79,7 +85,7 @@ def _unknown_fields(config: Any, base: dict[str, Any], changes: dict[str, Any], 
             hint = did_you_mean(name, {*known, *config.attribute_map} - PROVENANCE) or " Remove it."
             yield f"{key}.{name} is no field of a {config.model_type} config.{hint}"
         elif name in config.sub_configs and isinstance(value, dict) and getattr(config, name):
-            fields = {field: setting for field, setting in value.items() if field not in PROVENANCE}
+            fields = _without(value, PROVENANCE)
             yield from _unknown_fields(getattr(config, name), base.get(name) or {}, fields, f"{key}.{name}")
 
 
@@ -97,16 +103,14 @@ def _in_rope_parameters(
         changed["rope_type"] = changed.pop("type")
     if changed.get("rope_type", rope["rope_type"]) != rope["rope_type"]:  # the old type's own values go with it
         rope = {name: value for name, value in rope.items() if name in ROPE_FIELDS}
-    base, changes = ({name: part[name] for name in part if name not in ROPE_FIELDS} for part in (base, changes))
-    return base | {"rope_parameters": rope}, changes | {"rope_parameters": changed}
+    return (
+        _without(base, ROPE_FIELDS) | {"rope_parameters": rope},
+        _without(changes, ROPE_FIELDS) | {"rope_parameters": changed},
+    )
 
 
-def _overruled(whole: dict[str, Any], changes: dict[str, Any], key: str) -> Iterator[str]:
-    """A null asks for a derived value. Any other that comes back different was computed from other fields."""
-    for name, value in leaves(changes):
-        result = lookup(whole, name)
-        if isinstance(value, int | float | str) and isinstance(result, int | float | str) and result != value:
-            yield f"{key}.{name}={value} would have no effect: transformers makes it {result}. Remove it."
+def _without(fields: dict[str, Any], names: set[str]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if name not in names}
 
 
 def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

@@ -24,11 +24,18 @@ class FlopCounter:
                 elif weight.ndim > 1 and not name.endswith(ROUTERS):
                     active += weight.numel()
         self.per_token = 6 * active
-        self.per_pair = 6 * len(layers) * _attention_width(config)
+        attending = [index for index, layer in enumerate(layers) if _has_attention(layer)]
+        configs = config.per_layer_config if config.is_heterogeneous else [config] * len(layers)
+        self.per_pair = 6 * sum(_attention_width(configs[index]) for index in attending)
 
     def count(self, lengths: Iterable[int]) -> float:
         """Forward and backward, for samples of these lengths. Every query is counted against every key."""
         return sum(length * self.per_token + length * length * self.per_pair for length in lengths)
+
+
+def _has_attention(layer: Any) -> bool:
+    """Hybrid models have layers without it, whose cost is linear in the length."""
+    return any(type(module).__name__.endswith(("Attention", "MLA")) for module in layer.modules())
 
 
 def _attention_width(config: Any) -> int:
@@ -36,4 +43,4 @@ def _attention_width(config: Any) -> int:
     if not (heads := getattr(config, "num_attention_heads", None)):
         return 0
     size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return heads * (getattr(config, "qk_head_dim", size) + getattr(config, "v_head_dim", size))
+    return heads * sum(getattr(config, name, None) or size for name in ("qk_head_dim", "v_head_dim"))

@@ -8,6 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -20,11 +21,12 @@ from manyhead.conf.errors import Refusal
 from manyhead.conf.schema import Config
 from manyhead.trainers.models.seeds import derived_seed
 from manyhead.trainers.models.skeleton import skeleton
+from manyhead.trainers.models.weights import rows_of
 
 BLOCK = 2**16  # elements; part of what a seed means, so it can never change
 OVERWRITING = {"normal_", "uniform_", "fill_", "zero_", "trunc_normal_"}
 ELEMENTWISE = OVERWRITING | {"mul_", "div_", "add_", "sub_", "clamp_"}
-OUTPUT_PROJECTIONS = ("o_proj.weight", "down_proj.weight", "experts.down_proj")
+ATTENTION_OUT, MLP_OUT, NORM = ".o_proj.weight", ("down_proj.weight", "experts.down_proj"), "norm.weight"
 
 
 @dataclass(frozen=True)
@@ -41,28 +43,34 @@ class InitialWeights:
         self.seed, self.init = cfg.train.seed, cfg.model.init
         model = skeleton(cfg.model.config)
         self.shapes = {name: weight.shape for name, weight in model.named_parameters()}
-        self.layers = model.config.get_text_config().num_hidden_layers if self.init.scale_by_depth else None
-        if self.layers and not any(name.endswith(OUTPUT_PROJECTIONS) for name in self.shapes):
-            raise Refusal("model.init.scale_by_depth needs modules named o_proj and down_proj. Set it to false.")
-
-        with _Recorder(model) as recorder, patch.dict(TORCH_INIT_FUNCTIONS, trunc_normal_=recorder.trunc_normal):
-            model.initialize_weights()
+        with _Recorder(model) as recorder, patch.dict(TORCH_INIT_FUNCTIONS, recorder.stand_ins()):
+            _initialize(model)
         self.operations = recorder.operations
         self.whole = self._draw_whole(cfg, {name for name in self.shapes if not recorder.can_replay(name)})
 
-    def read(self, name: str, rows: slice = slice(None)) -> Tensor:
-        if name in self.whole:
-            values = self.whole[name][rows] if self.whole[name].ndim else self.whole[name]
-        else:
-            first, last, _ = rows.indices(self.shapes[name][0])
-            row_shape = self.shapes[name][1:]
-            values = self._elements(name, first * row_shape.numel(), last * row_shape.numel()).view(-1, *row_shape)
+        self.layers = model.config.get_text_config().num_hidden_layers if self.init.scale_by_depth else None
+        if self.layers and not all(
+            any(name.endswith(kind) for name in self.shapes) for kind in (ATTENTION_OUT, MLP_OUT)
+        ):
+            raise Refusal("model.init.scale_by_depth needs modules named o_proj and down_proj. Set it to false.")
+        norms = [name for name in self.shapes if name.endswith(NORM)]
+        if self.init.norm_weight and not (norms and all((self._drawn(name) == 1).all() for name in norms)):
+            raise Refusal("model.init.norm_weight needs modules named *norm whose weights start at 1. Set it to null.")
 
-        if self.layers and name.endswith(OUTPUT_PROJECTIONS):
+    def read(self, name: str, rows: slice = slice(None)) -> Tensor:
+        values = self._drawn(name, rows)
+        if self.layers and name.endswith((ATTENTION_OUT, *MLP_OUT)):
             return values / math.sqrt(2 * self.layers)
-        if self.init.norm_weight and name.endswith("norm.weight"):
+        if self.init.norm_weight and name.endswith(NORM):
             return torch.full_like(values, self.init.norm_weight)
         return values
+
+    def _drawn(self, name: str, rows: slice = slice(None)) -> Tensor:
+        if name in self.whole:
+            return rows_of(self.whole[name], rows)
+        first, last, _ = rows.indices(self.shapes[name][0])
+        row_shape = self.shapes[name][1:]
+        return self._elements(name, first * row_shape.numel(), last * row_shape.numel()).view(-1, *row_shape)
 
     def _elements(self, name: str, start: int, stop: int) -> Tensor:
         origin = start - start % BLOCK
@@ -79,16 +87,23 @@ class InitialWeights:
     def _draw_whole(self, cfg: Config, names: set[str]) -> dict[str, Tensor]:
         """Buffers, and the few small parameters, such as Mamba's time steps, that are computed and not drawn."""
         model = skeleton(cfg.model.config)
-        for name in names:
-            owner, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(owner), attribute, nn.Parameter(torch.full(self.shapes[name], math.nan)))
+        whole = {name: model.get_parameter(name) for name in names}
+        for weight in whole.values():
+            torch.utils.swap_tensors(weight, nn.Parameter(torch.full(weight.shape, math.nan), requires_grad=False))
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derived_seed(self.seed))
-            model.initialize_weights()
-        whole = {name: model.get_parameter(name).detach() for name in names}
+            _initialize(model)
         if unset := sorted(name for name, values in whole.items() if values.isnan().any()):
             raise Refusal(f"transformers has no initial values for {', '.join(unset[:3])}. Give model.pretrained.")
         return whole | dict(model.named_buffers())
+
+
+def _initialize(model: Any) -> None:
+    """transformers ties weights after it has drawn them, so the embedding's values win over the output's."""
+    for name in model.all_tied_weights_keys:
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, nn.Parameter(model.get_parameter(name).to("meta", copy=True)))
+    model.initialize_weights()
 
 
 class _Recorder(TorchDispatchMode):
@@ -106,10 +121,9 @@ class _Recorder(TorchDispatchMode):
             return args[0]
         return func(*args, **(kwargs or {}))
 
-    def trunc_normal(self, tensor: Tensor, **options: Any) -> Tensor:
-        """torch's own returns at once for a meta tensor, with nothing to record."""
-        self._record("trunc_normal_", nn.init.trunc_normal_, tensor, **options)
-        return tensor
+    def stand_ins(self) -> dict[str, Callable[..., object]]:
+        """For the functions of torch.nn.init that return at once for a meta tensor, with nothing to record."""
+        return {kind: partial(self._record, kind, getattr(nn.init, kind)) for kind in ("trunc_normal_", "orthogonal_")}
 
     def _record(self, kind: str, function: Callable[..., object], target: Any, /, *args: Any, **kwargs: Any) -> bool:
         if not isinstance(target, Tensor) or target.untyped_storage() not in self.parameters:

@@ -19,6 +19,7 @@ from manyhead.trainers.models.skeleton import skeleton
 
 # Older checkpoints store what the model now computes.
 DERIVED = [r"rotary_emb\.inv_freq$", r"\.(attn|attention)\.(masked_)?bias$"]
+PLAIN_DTYPES = {torch.float64, torch.float32, torch.bfloat16, torch.float16}
 
 
 class PretrainedWeights:
@@ -39,6 +40,8 @@ class PretrainedWeights:
                 self.origins[name], found[name] = (origin, name), blank.shape
         self._take_tied_names(model, found)
         refuse_any(_mismatches(model, found, folder))
+        for name, _ in model.named_parameters():
+            self._refuse_quantised(self.origins[name][0].stored_names()[0])
 
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
         origin, made_as = self.origins[name]
@@ -47,6 +50,10 @@ class PretrainedWeights:
     def _stored(self, key: str, rows: slice) -> Tensor:
         stored = self.open(self.files[key])[key]
         return stored[rows] if self.shapes[key] else stored[...]
+
+    def _refuse_quantised(self, key: str) -> None:
+        if (dtype := self._stored(key, slice(1)).dtype) not in PLAIN_DTYPES:
+            raise Refusal(f"{key} in {self.files[key]} is quantised, as {dtype}. Give the unquantised model.")
 
     def _blanks(self, origin: Origin, folder: Path) -> dict[str, Tensor]:
         try:
@@ -82,9 +89,7 @@ def _open(file: Path) -> dict[str, Any]:
         ) from error
     except Exception as error:  # each format's reader has errors of its own
         cause = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
-        raise Refusal(
-            f"Cannot read {file} as plain weights: {cause}. Copy or download it again."
-        ) from error
+        raise Refusal(f"Cannot read {file} as plain weights: {cause}. Copy or download it again.") from error
 
 
 def _mismatches(model: Any, found: dict[str, torch.Size], folder: Path) -> list[str]:

@@ -1,6 +1,7 @@
 """From a model without memory to a running DeepSpeed engine, whose weights have no values yet."""
 
 import logging
+import warnings
 from typing import Any
 
 import deepspeed
@@ -25,6 +26,8 @@ def start_deepspeed(model: Any, cfg: Config, world: World) -> tuple[Any, torch.o
         _prepare_cpu()
     if entries_in_force(cfg).get("fp16.hysteresis") == 2:
         log.info("fp16.hysteresis is not used: an overflow halves the scale at once, and the step is repeated.")
+    # DeepSpeed still calls collectives that torch has renamed, and torch warns of it at every call.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     deepspeed.init_distributed()  # adopts the world's process group
 
     config = deepspeed_config(cfg, hidden_size=model.get_input_embeddings().weight.shape[-1])

@@ -1,0 +1,70 @@
+"""DeepSpeed's compiled CPU Adam, which only runs on accelerators use. Here it is made to run on the CPU."""
+
+import logging
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from tests.support.ranks import on_ranks
+from tests.support.reference import LLAMA, assert_same_curve, plain_loop, tiny_model, uneven_rows
+from tests.support.training import Job, in_steps, trainer_for
+
+pytestmark = pytest.mark.slow
+
+ROWS = uneven_rows(24)
+
+
+def train_as_on_an_accelerator(world, jobs, environment):
+    os.environ.update(environment, DS_ACCELERATOR="cpu")
+    from manyhead.trainers.engines.zero import adam, start
+
+    def build_adam(model, cfg, world):
+        return adam.build_adam(model, replace(cfg, hardware=replace(cfg.hardware, device="cuda")), world)
+
+    results, warnings = [], []
+    adam.log.addFilter(lambda record: record.levelno == logging.WARNING and warnings.append(record.getMessage()))
+    with patch.object(start, "build_adam", build_adam):
+        for job in jobs:
+            results.append(rows := [])
+            (trainer := trainer_for(world, job)).run(record=rows.append, stop_requested=lambda: False)
+    return results, type(trainer.engine.adam).__name__, warnings
+
+
+def offloaded(tmp_path, name, stage, steps):
+    layout = {"parallelism.engine": "deepspeed", "parallelism.zero": stage, "parallelism.offload": "optimizer"}
+    settings = layout | {"train.steps": steps, "train.global_batch": 2}
+    return Job(tmp_path / f"{name}{stage}", ROWS, settings, pretrained=tmp_path / "start")
+
+
+def test_it_builds_after_a_killed_build_matches_a_plain_loop_and_resumes_bit_for_bit(tmp_path):
+    (model := tiny_model(LLAMA)).save_pretrained(tmp_path / "start")
+    (build := tmp_path / "extensions/cpu_adam").mkdir(parents=True)
+    (build / "lock").touch()
+    ninja = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    legs = [("short", 3), ("whole", 12), ("broken", 9), ("broken", 12)]
+    jobs = [offloaded(tmp_path, name, stage, steps) for stage in (2, 3) for name, steps in legs]
+    environment = {"TORCH_EXTENSIONS_DIR": str(build.parent), "PATH": ninja}
+    results, used, warnings = on_ranks(2, train_as_on_an_accelerator, jobs, environment)
+
+    assert (used, warnings) == ("CpuAdam", [])
+    expected = plain_loop(model, in_steps(ROWS, 2)[:3])
+    for first in (0, 4):
+        short, whole, broken = jobs[first : first + 3]
+        assert_same_curve(results[first], expected)
+        short.assert_weights_match(model)
+        for name, _ in model.named_parameters():
+            assert torch.equal(broken.weights().read(name), whole.weights().read(name)), name
+
+
+def test_without_a_compiler_it_says_so_and_trains_with_torchs(tmp_path):
+    (model := tiny_model(LLAMA)).save_pretrained(tmp_path / "start")
+    environment = {"TORCH_EXTENSIONS_DIR": str(tmp_path / "extensions"), "CXX": str(tmp_path / "absent")}
+    jobs = [offloaded(tmp_path, "job", 3, 3)]
+    (rows,), used, (warning,) = on_ranks(2, train_as_on_an_accelerator, jobs, environment)
+    assert used == "AdamW" and "CPU Adam does not build" in warning
+    assert_same_curve(rows, plain_loop(model, in_steps(ROWS, 2)[:3]))
