@@ -150,7 +150,7 @@ def _context_problems(cfg: Config) -> Iterator[str]:
     if fields.get("attention_dropout"):
         yield "parallelism.cp has no attention dropout. Set the model's attention_dropout to 0."
     if (kind := (fields.get("rope_parameters") or {}).get("rope_type")) in ("dynamic", "longrope"):
-        yield f"parallelism.cp hides a row's length from each rank, and the model's {kind} rotary scaling depends on it."
+        yield f"parallelism.cp hides a row's length from each rank, and the model's {kind} rotary scaling needs it."
 
 
 def _expert_problems(cfg: Config) -> Iterator[str]:

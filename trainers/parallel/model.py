@@ -38,7 +38,7 @@ class ParallelModel:
         inventory = Inventory(self.stock)
 
         family = FAMILIES.get(cfg.model.config["model_type"])
-        stages = self._split(self.stock, family) if family else {0: WholeModel(self.stock)}
+        stages: dict[int, Stage] = self._split(self.stock, family) if family else {0: WholeModel(self.stock)}
         self.stages = list(stages.values())
         layers = [layer for stage in self.stages for layer in stage.layers]
         recompute(layers, cfg.train)

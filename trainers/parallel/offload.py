@@ -42,7 +42,7 @@ class _Parcel:
 
         def view() -> Tensor:
             contents = self.arrival()
-            return contents.new_empty(0, dtype=dtype).set_(contents.untyped_storage(), *geometry)  # type: ignore[arg-type]
+            return contents.new_empty(0, dtype=dtype).set_(contents.untyped_storage(), *geometry)
 
         return view
 
@@ -57,11 +57,13 @@ class _Offload:
         staying = {
             _address(tensor) for tensor in (*self.attention.parameters(), *rotation)
         }  # a copy would free nothing
+        # Autograd keeps `pack` until the backward pass, so `pack` must not hold on to any activation.
+        device = hidden_states.device
         parcels: dict[int, _Parcel] = {}
 
         def pack(tensor: Tensor) -> Callable[[], Tensor]:
             address = _address(tensor)
-            if address in staying or tensor.device != hidden_states.device or not tensor.numel():
+            if address in staying or tensor.device != device or not tensor.numel():
                 kept = tensor.detach()
                 return lambda: kept
             if address not in parcels:
@@ -70,7 +72,8 @@ class _Offload:
 
         with saved_tensors_hooks(pack, lambda view: view()):
             outputs = self.attend(hidden_states, position_embeddings=position_embeddings, **rest)
-        self.sent = [parcels.pop(address) for address in list(parcels)]  # autograd keeps `pack`, and so this dict
+        self.sent = list(parcels.values())
+        parcels.clear()
         for parcel in self.sent:
             parcel.send()
         return outputs

@@ -3,16 +3,18 @@
 from functools import cache
 
 import pytest
+import torch
 
 from manyhead.conf.families import FAMILIES, PACKABLE
 from tests.support.reference import LLAMA, MIXTRAL, assert_same_curve, plain_loop
-from tests.support.training import in_steps
+from tests.support.training import Job, in_steps, train
 from tests.trainers.parallel.harness import (
     MODELS,
     ROWS,
     assert_matches_plain_loop,
     case,
     deeper,
+    settings,
     starting_model,
     train_with_gradients,
 )
@@ -112,6 +114,18 @@ def test_a_checkpoint_continues_under_any_other_layout(tmp_path):
         job = case(model, **layout, steps=steps, micro_batch=4).job(tmp_path)
         rows += train_with_gradients(4 if layout else 1, job)[0]
     assert_matches_plain_loop(job, rows)
+
+
+def test_the_seed_gives_the_same_initial_weights_under_every_layout(tmp_path):
+    frozen = {"optim.lr": 0, "train.steps": 1, "train.micro_batch": 4}
+    layouts = [{}, {"tp": 2, "ep": 4, "zero": 3}, {"pp": 2, "cp": 2, "ep": 2, "zero": 1}]
+    alone, *split = (
+        Job(tmp_path / str(index), ROWS, frozen | settings(**layout), DEEPSEEK) for index, layout in enumerate(layouts)
+    )
+    train(1, alone)
+    train(4, *split)
+    for name in starting_model(DEEPSEEK).state_dict():
+        assert all(torch.equal(job.weights().read(name), alone.weights().read(name)) for job in split), name
 
 
 @pytest.mark.parametrize(
