@@ -54,7 +54,6 @@ TUNING = {
     f"{ZERO}.reduce_bucket_size": Tuning(int, (1, 2, 3), least=1),
     f"{ZERO}.allgather_partitions": Tuning(bool, (1, 2)),
     f"{ZERO}.allgather_bucket_size": Tuning(int, (1, 2), least=1),
-    f"{ZERO}.round_robin_gradients": Tuning(bool, (1, 2)),
     f"{ZERO}.sub_group_size": Tuning(int, (3,), least=1),
     f"{ZERO}.stage3_prefetch_bucket_size": Tuning(int, (3,)),
     f"{ZERO}.stage3_param_persistence_threshold": Tuning(int, (3,)),
@@ -177,6 +176,8 @@ def _decided(cfg: Config) -> dict[str, Decided]:
         "scheduler.params.warmup_num_steps": Decided(warmup, key="optim.warmup"),
         "scheduler.params.total_num_steps": Decided(length, key="train.steps"),
         "scheduler.params.cos_min_ratio": Decided(optim.min_lr / (optim.lr or 1), key="optim.min_lr"),
+        # It reorders the fp32 values without telling DeepSpeed's own accessors, which then read and write wrong ones.
+        f"{ZERO}.round_robin_gradients": Decided(False),
         f"{ZERO}.stage": Decided(layout.zero, key="parallelism.zero"),
         **{
             f"{section}.device": Decided(

@@ -11,19 +11,28 @@ from manyhead.conf.schema import Config
 from manyhead.trainers.models.lora import add_adapters
 from manyhead.trainers.models.skeleton import skeleton
 
+ENCODERS = {*MODEL_FOR_MASKED_LM_MAPPING_NAMES, "bert-generation"}
+BIDIRECTIONAL = {"cpmant", "xlm", "xlnet"}
+
 
 def build_model(cfg: Config) -> Any:
     """The model to train: parameters on the meta device, and buffers, such as rotary frequencies, with their values."""
     model = skeleton(cfg.model.config)
-    if model.config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(model.config, "is_decoder", True):
-        key = "model.overrides" if cfg.model.pretrained else "model.config"
-        raise Refusal(f"As an encoder, this model sees the tokens that it is to predict. Set {key}.is_decoder=true.")
+    _refuse_unless_causal(model.config, "model.overrides" if cfg.model.pretrained else "model.config")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(cfg.train.seed)
         model.initialize_weights()
     if cfg.model.lora:
         add_adapters(model, cfg.model.lora)
     return model
+
+
+def _refuse_unless_causal(config: Any, key: str) -> None:
+    """transformers lists these among its causal models. Their loss would fall, and they would learn nothing."""
+    if config.model_type in BIDIRECTIONAL and not getattr(config, "causal", False):
+        raise Refusal(f"A {config.model_type} model sees the tokens that it is to predict. Choose another family.")
+    if config.model_type in ENCODERS and not getattr(config, "is_decoder", True):
+        raise Refusal(f"As an encoder, this model sees the tokens that it is to predict. Set {key}.is_decoder=true.")
 
 
 def named_weights(model: nn.Module) -> dict[str, Tensor]:

@@ -23,8 +23,13 @@ log = logging.getLogger(__name__)
 PEFT_PREFIX = "base_model.model."
 
 
-def export_model(cfg: Config, weights: Weights, assets: Path, folder: Path, share: slice = slice(None)) -> None:
-    """`assets` holds the tokenizer's files. Ranks can divide the shards among them, each giving its own `share`."""
+def export_model(
+    cfg: Config, weights: Weights, assets: Path, folder: Path, share: slice = slice(None), final: Path | None = None
+) -> None:
+    """`assets` holds the tokenizer's files. Ranks can divide the shards among them, each giving its own `share`.
+
+    `final` is what `folder` will be renamed to, which an adapter that brings its own base must know.
+    """
     model = skeleton(cfg.model.config)
     folder.mkdir(parents=True, exist_ok=True)
     if not share.start:
@@ -42,7 +47,7 @@ def export_model(cfg: Config, weights: Weights, assets: Path, folder: Path, shar
     if not cfg.model.pretrained or cfg.model.from_scratch or cfg.model.overrides:
         log.info("The adapter's base model exists nowhere else, so it is exported too, under base/.")
         _write_model(cfg, model, stock, folder / "base", share)
-        base = {"base_model_name_or_path": str(folder.resolve() / "base")}
+        base = {"base_model_name_or_path": str((final or folder).resolve() / "base")}
     if not share.start:
         _write_adapter(cfg, model, adapters, weights, folder, base)
 

@@ -49,9 +49,8 @@ class InitialWeights:
         self.whole = self._draw_whole(cfg, {name for name in self.shapes if not recorder.can_replay(name)})
 
         self.layers = model.config.get_text_config().num_hidden_layers if self.init.scale_by_depth else None
-        if self.layers and not all(
-            any(name.endswith(kind) for name in self.shapes) for kind in (ATTENTION_OUT, MLP_OUT)
-        ):
+        has_both = all(any(name.endswith(kind) for name in self.shapes) for kind in (ATTENTION_OUT, MLP_OUT))
+        if self.layers and not has_both:
             raise Refusal("model.init.scale_by_depth needs modules named o_proj and down_proj. Set it to false.")
         norms = [name for name in self.shapes if name.endswith(NORM)]
         if self.init.norm_weight and not (norms and all((self._drawn(name) == 1).all() for name in norms)):

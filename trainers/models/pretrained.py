@@ -58,7 +58,7 @@ class PretrainedWeights:
     def _blanks(self, origin: Origin, folder: Path) -> dict[str, Tensor]:
         try:
             return origin.assemble(lambda key, _: torch.empty(self.shapes[key], device="meta"))
-        except RuntimeError as error:
+        except (RuntimeError, ValueError) as error:
             raise Refusal(f"The parts of {origin.name} in {folder} do not fit together: {error}") from error
 
     def _take_tied_names(self, model: Any, found: dict[str, torch.Size]) -> None:

@@ -26,6 +26,8 @@ from tests.support.training import Job, in_steps, train, trainer_for
 ROWS = uneven_rows(24)
 HELD_OUT = uneven_rows(5, seed=1)  # divides by no number of ranks
 TIED = {**LLAMA, "tie_word_embeddings": True}
+FP16 = {"train.micro_batch": 2, "train.precision": "fp16", "train.loss_scale": 2**20, "train.loss_scale_window": 2}
+BF16 = {"train.micro_batch": 2, "train.precision": "bf16"}
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
@@ -44,8 +46,8 @@ LAYOUTS = [
 ]
 TUNINGS = [
     (zero(1), {"overlap_comm": True, "reduce_bucket_size": 5e3, "reduce_scatter": False}),
-    (zero(2), {"round_robin_gradients": True, "contiguous_gradients": False, "allgather_bucket_size": 1e3}),
-    (zero(2, "optimizer"), {"round_robin_gradients": True, "overlap_comm": True, "reduce_bucket_size": 5e8}),
+    (zero(2), {"allgather_partitions": False, "contiguous_gradients": False, "allgather_bucket_size": 1e3}),
+    (zero(2, "optimizer"), {"overlap_comm": True, "reduce_bucket_size": 5e8}),
     (zero(3), {"sub_group_size": 2e3, "stage3_max_live_parameters": 0, "stage3_param_persistence_threshold": 0}),
     (zero(3, "all"), {"reduce_bucket_size": 1e7, "stage3_param_persistence_threshold": 1e5, "overlap_comm": False}),
 ]
@@ -85,13 +87,14 @@ def test_every_layout_matches_a_plain_loop(tmp_path, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_16_bit_training_stays_near_fp32_and_resumes_bit_for_bit(tmp_path, start, device):
-    fp16 = {"train.precision": "fp16", "train.loss_scale": 2**20, "train.loss_scale_window": 2}
-    layouts = [layout | values for values in (fp16, {"train.precision": "bf16"}) for layout in EVERY_STORAGE]
-    check_16_bits_and_resuming(tmp_path, start, device, [layout | {"train.micro_batch": 2} for layout in layouts])
-
-
-def check_16_bits_and_resuming(tmp_path, start, device, layouts):
+@pytest.mark.parametrize(
+    "layouts",
+    [
+        [zero(0) | FP16, zero(3, "optimizer") | FP16, zero(1) | BF16],
+        pytest.param([layout | kind for kind in (FP16, BF16) for layout in EVERY_STORAGE], marks=pytest.mark.slow),
+    ],
+)
+def test_16_bit_training_stays_near_fp32_and_resumes_bit_for_bit(tmp_path, start, device, layouts):
     jobs = []
     for index, layout in enumerate(layouts):
         broken = Job(tmp_path / f"broken{index}", ROWS, layout, pretrained=start)

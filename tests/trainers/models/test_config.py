@@ -62,7 +62,7 @@ def test_infinity_survives_strict_json():
         ({}, "no causal language model"),
         ({**LLAMA, "hidden_size": "wide"}, "hidden_size"),
         ({**LLAMA, "torch_dtype": "float16"}, "train.precision"),
-        ({"model_type": "mamba", "intermediate_size": 5}, "intermediate_size=5 would have no effect"),
+        ({"model_type": "deepseek_v2", "head_dim": 6}, "head_dim=6 would have no effect"),
     ],
 )
 def test_refusals(changes, words):

@@ -66,6 +66,7 @@ def test_load_train_and_export(tmp_path, subtests, engine, families):
             assert_within(AutoModelForCausalLM.from_pretrained(folder)(prompt).logits, expected.eval()(prompt).logits)
 
 
-def test_a_model_that_sees_the_future_is_refused():
-    with pytest.raises(Refusal, match=r"model\.config\.is_decoder=true"):
-        build_model(config(model=tiny_fields("bert")))
+@pytest.mark.parametrize(("family", "words"), [("bert", "model.config.is_decoder=true"), ("cpmant", "another family")])
+def test_a_model_that_sees_the_future_is_refused(family, words):
+    with pytest.raises(Refusal, match=words):
+        build_model(config(model=tiny_fields(family)))

@@ -48,7 +48,8 @@ def runs(request, tmp_path_factory):
     root, jobs = tmp_path_factory.mktemp("lora"), {}
     for name, (fields, settings) in CASES.items():
         tiny_model(fields).save_pretrained(start := root / f"start {name}")
-        jobs[name] = Job(root / name, ROWS, settings | {"model.pretrained": str(start)}, fields, start)
+        settings = settings | {"model.pretrained": str(start), "train.eval_every": 2}
+        jobs[name] = Job(root / name, ROWS, settings, fields, start, held_out=ROWS[:3])
     for name, settings in WITH_DROPOUT.items():
         jobs[name, "whole"] = Job(root / f"whole {name}", ROWS, settings)
         jobs[name, "before"] = Job(root / f"broken {name}", ROWS, settings | {"train.steps": 2})
@@ -74,8 +75,9 @@ def plain_peft(job):
 
 def exported(job, folder, **settings):
     (assets := folder.with_name("assets")).mkdir(exist_ok=True)
-    export_model(config(job.settings | settings, job.model), job.weights(), assets, folder)
-    return folder
+    partial = folder.with_name("partial")
+    export_model(config(job.settings | settings, job.model), job.weights(), assets, partial, final=folder)
+    return partial.rename(folder)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -7,8 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import deepspeed
 import torch
+import torch.distributed as dist
 from deepspeed import utils as zero
 from torch import Tensor
 
@@ -78,18 +78,23 @@ class ShardedOptimizer(Storage):
 class ShardedWeights(Storage):
     """Stage 3: every rank has an equal range of each flattened weight. The last ranges are padded."""
 
-    def read(self, weight: Tensor, moment: str | None = None) -> Tensor:
+    def read(self, weight: Any, moment: str | None = None) -> Tensor:
         if weight.requires_grad:
             return _read_trained(weight, moment)
-        with deepspeed.zero.GatheredParameters(weight):
-            return weight.detach().clone()
+        if _is_buffer(weight):
+            return weight
+        # DeepSpeed's own gathering would trip over a prefetch that an evaluation has left in flight.
+        part = weight.ds_tensor.to(self.engine.device)
+        parts = [torch.empty_like(part) for _ in range(dist.get_world_size())]
+        dist.all_gather(parts, part)
+        return torch.cat(parts)[: weight.ds_numel].view(weight.ds_shape)
 
     def write(self, weight: Any, rows: Rows, moment: str | None = None) -> None:
-        if not hasattr(weight, "ds_tensor"):  # a buffer
+        if _is_buffer(weight):
             weight.copy_(rows(ALL))
             return
         size = weight.ds_tensor.numel()
-        part = _flat_range(rows, weight.ds_shape, self.engine.global_rank * size, size)
+        part = _flat_range(rows, weight.ds_shape, dist.get_rank() * size, size)
         if moment:
             zero.safe_set_local_optimizer_state(weight, part, moment)
             return
@@ -102,6 +107,10 @@ class ShardedWeights(Storage):
 
 
 STORAGES: dict[int, type[Storage]] = {0: Replicated, 1: ShardedOptimizer, 2: ShardedOptimizer, 3: ShardedWeights}
+
+
+def _is_buffer(weight: Tensor) -> bool:
+    return not isinstance(weight, torch.nn.Parameter)
 
 
 def _read_trained(weight: Tensor, moment: str | None) -> Tensor:
