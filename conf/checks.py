@@ -57,8 +57,6 @@ def _model(cfg: Config) -> Iterator[str]:
 
 
 def _training(cfg: Config) -> Iterator[str]:
-    if not cfg.data.path:
-        yield "There is no data. Give data.path=<file, folder or glob>, or rehearse=true to try built-in data."
     if not (cfg.train.steps or cfg.train.epochs):
         yield "The run has no length. Give train.steps or train.epochs."
     if cfg.optim.min_lr > cfg.optim.lr and cfg.optim.schedule != "constant":

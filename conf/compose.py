@@ -64,7 +64,7 @@ class Composer:
         }
         values = deepcopy(frozen)
         for key, value in list(leaves(values)):
-            if isinstance(value, str):  # it has been resolved once
+            if isinstance(value, str) and "${" in value:  # it has been resolved once
                 assign(values, key, value.replace("${", r"\${"))
         command_line.apply(values, self._options(command_line.picks))
         return self._finish(values, command_line, command_line.picks, problems)
@@ -161,7 +161,10 @@ def _promote_variables(values: Values, command_line: Layer) -> None:
 
 def _resolve(values: Values) -> dict[str, str]:
     """Replaces every interpolation by its value."""
-    problems, source = {}, OmegaConf.create(values)
+    try:
+        problems, source = {}, OmegaConf.create(values)
+    except OmegaConfBaseException as error:
+        raise Refusal(rf"{error.full_key} has a broken interpolation. For a literal ${{, write \${{.") from error
     for key, written in list(leaves(values)):
         if "${" in str(written) or written == "???":
             try:

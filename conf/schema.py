@@ -135,6 +135,8 @@ class Checkpoint(Section):
     keep_every: Size | None = None  # steps that are multiples of this are never pruned
     dir: str | None = None  # another disk; checkpoints/ then links into it
     async_: Annotated[bool, Field(alias="async")] = True
+    save_optimizer: bool = True  # false saves weights only, a third of the size
+    load_optimizer: bool = True  # false, given to one resume, starts Adam afresh there
 
 
 @dataclass

@@ -29,7 +29,11 @@ class Checkpointer:
         self.last_save = time.monotonic()
 
     def restore(self, step: int) -> Progress:
-        progress, state = self.store.progress(step), self.engine.state()
+        progress = self.store.progress(step)
+        if not (self.settings.load_optimizer and progress.has_optimizer):
+            self.engine.load_weights(SavedWeights(self.store.whole(step)))
+            return replace(progress, updates=0)
+        state = self.engine.state()
         dcp.load(state, checkpoint_id=self.store.whole(step), process_group=self.group)
         self.engine.load_state(state, progress.updates)
         return progress
@@ -44,6 +48,9 @@ class Checkpointer:
     def save(self, progress: Progress) -> None:
         self.wait()
         state = self.engine.state()
+        if not self.settings.save_optimizer:
+            state = {name: tensor for name, tensor in state.items() if name.startswith(MODEL)}
+        progress = replace(progress, has_optimizer=self.settings.save_optimizer)
         broken = not all(local_part(tensor).isfinite().all() for tensor in state.values())
         if self.world.max(broken)[0]:
             raise FloatingPointError(
@@ -52,7 +59,7 @@ class Checkpointer:
             )
         if self.settings.async_:
             staged = {name: _host_copy(tensor) for name, tensor in state.items()}
-            self.pending = self.writer.submit(self._write, staged, replace(progress))
+            self.pending = self.writer.submit(self._write, staged, progress)
         else:
             self._write(state, progress)
         self.last_save = time.monotonic()
@@ -84,17 +91,21 @@ def _host_copy(tensor: Tensor) -> Tensor:
 
 
 class SavedWeights:
-    """A checkpoint's weights, read one at a time by a single process."""
+    """A checkpoint's weights, or under another `prefix` their moments, read one at a time by a single process."""
 
-    def __init__(self, folder: Path) -> None:
-        self.reader = _Reader(folder)
+    def __init__(self, folder: Path, prefix: str = MODEL) -> None:
+        self.reader, self.prefix = _Reader(folder), prefix
+
+    def names(self) -> list[str]:
+        keys = self.reader.read_metadata().state_dict_metadata
+        return [key.removeprefix(self.prefix) for key in keys if key.startswith(self.prefix)]
 
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
-        stored = self.reader.read_metadata().state_dict_metadata[MODEL + name]
+        stored = self.reader.read_metadata().state_dict_metadata[self.prefix + name]
         assert isinstance(stored, TensorStorageMetadata)
         values = torch.empty(stored.size, dtype=stored.properties.dtype)
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # that there is one process
-            dcp.load({MODEL + name: values}, storage_reader=self.reader, no_dist=True)
+            dcp.load({self.prefix + name: values}, storage_reader=self.reader, no_dist=True)
         return values[rows] if values.ndim else values
 
 

@@ -89,7 +89,7 @@ def save_assets(cfg: Config, files: ModelFiles, data: PreparedData, folder: Path
 
 
 def _with_defaults(fields: dict[str, Any], tokenizer: Tokenizer | None) -> dict[str, Any]:
-    """The tokenizer gives what a config from scratch leaves open. Not the pad token: its embedding would never learn."""
+    """The tokenizer gives what the config leaves open. Not the pad token: its embedding would never learn."""
     fields = dict(fields)
     if tokenizer is not None:
         fields["vocab_size"] = fields.get("vocab_size") or len(tokenizer)

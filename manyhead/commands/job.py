@@ -30,16 +30,11 @@ from manyhead.records.run_folder import RunFolder, claim
 from manyhead.records.status import now
 from manyhead.trainers.data.files import expand
 from manyhead.trainers.data.prepared import PreparedData
+from manyhead.trainers.data.settings import problems_with_settings
 
 log = logging.getLogger(__name__)
 
 ENTRY_POINT = "manyhead.trainers.worker"
-
-
-def hide_torch() -> None:
-    """The launcher never uses torch, and transformers imports in a quarter of the time without it."""
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-    logging.getLogger("transformers").addFilter(lambda record: "PyTorch was not found" not in str(record.msg))
 
 
 def check(composition: Composition, inputs: bool = True) -> None:
@@ -61,6 +56,7 @@ def input_problems(cfg: Config) -> Iterator[str]:
     for key, name in (("model.pretrained", cfg.model.pretrained), ("model.tokenizer", cfg.model.tokenizer)):
         if name and looks_like_path(name) and not Path(name).expanduser().exists():
             yield f"{key}={name} does not exist. Give a folder or a Hub id."
+    yield from problems_with_settings(cfg.data)
     for key, entries in (("data.path", cfg.data.path), ("data.eval_path", cfg.data.eval_path)):
         for entry in entries:
             try:
@@ -120,6 +116,8 @@ class Job:
         from manyhead.trainers.prepare import fingerprints, prepare_model, prepare_samples
 
         cfg = composition.cfg
+        if not cfg.checkpoint.load_optimizer:
+            raise Refusal("checkpoint.load_optimizer belongs to `resume`: a new run starts with a fresh optimizer.")
         files = prepare_model(cfg)
         derive(composition)
         data = prepare_samples(cfg, files.tokenizer)

@@ -1,6 +1,7 @@
 """`python run.py` and `manyhead`: picks the command, and turns how it ended into an exit code."""
 
 import io
+import logging
 import sys
 from importlib import import_module
 
@@ -16,6 +17,7 @@ COMMANDS = {
     "export": "DIR: turn a checkpoint into a Hugging Face folder",
     "tokenize": "FILES: write text as Megatron .bin/.idx",
 }
+READ_TENSORS = ("verify", "export")
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -26,12 +28,20 @@ def main(argv: list[str] | None = None) -> int:
     raise_on_signals()
     try:
         command, arguments = _choose(argv)
+        if command not in READ_TENSORS:
+            _hide_torch()
         return import_module(f"manyhead.commands.{command}").main(arguments)
     except Refusal as refusal:
         say(f"Refused: {refusal}", sys.stderr)
         return 2
     except Stopped as stopped:
         return stopped.exit_code
+
+
+def _hide_torch() -> None:
+    """The launcher never uses torch, and transformers imports in a quarter of the time without it."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    logging.getLogger("transformers").addFilter(lambda record: "PyTorch was not found" not in str(record.msg))
 
 
 def _choose(argv: list[str]) -> tuple[str, list[str]]:

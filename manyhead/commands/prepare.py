@@ -1,7 +1,7 @@
 """Downloads and tokenises what a run with these overrides needs, so that its nodes need no internet."""
 
 from manyhead.commands.arguments import Parser
-from manyhead.commands.job import describe, hide_torch, input_problems, refuse_with
+from manyhead.commands.job import describe, input_problems, refuse_with
 from manyhead.conf.checks import input_settings_problems
 from manyhead.conf.compose import Composer
 from manyhead.conf.overrides import quoted
@@ -13,7 +13,6 @@ def main(argv: list[str]) -> int:
     parser = Parser("prepare", __doc__)
     parser.add_overrides()
     arguments = parser.read(argv)
-    hide_torch()
     composition = Composer(arguments.config_dir).compose(quoted(arguments.overrides))
     cfg = composition.cfg
     # Devices and layout are not checked: this often runs on a login node.

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from manyhead.commands.arguments import Parser
-from manyhead.commands.job import attempt, check, derive, hide_torch, launch_record, prepared_record, refuse_with
+from manyhead.commands.job import attempt, check, derive, launch_record, prepared_record, refuse_with
 from manyhead.conf.compose import Composer, Composition
-from manyhead.conf.errors import Refusal
+from manyhead.conf.errors import Refusal, refuse_any
 from manyhead.conf.frozen import Values, is_within, leaves, lookup, to_values
 from manyhead.conf.layout_checks import default_micro_batch
 from manyhead.conf.overrides import quoted
@@ -36,7 +36,6 @@ def main(argv: list[str]) -> int:
     parser.add_argument("folder", type=Path, metavar="DIR", help="the run's folder")
     parser.add_overrides()
     arguments = parser.read(argv)
-    hide_torch()
     run, overrides = RunFolder.open(arguments.folder), quoted(arguments.overrides)
 
     with run.locked() as lock:
@@ -50,8 +49,7 @@ def main(argv: list[str]) -> int:
         composition = _amended(run, Composer(arguments.config_dir), overrides)
         cfg, manifest = composition.cfg, run.manifest()
         data, weights = _same_inputs(run, cfg, needs_weights=not step)
-        if known(cfg.train.steps) < step:
-            raise Refusal(f"train.steps={cfg.train.steps}, but the run has a checkpoint of step {step}. Raise it.")
+        refuse_any(_checkpoint_problems(run, cfg, step))
 
         recorded = {} if {"hardware", "network"} & composition.command_line.picks.keys() else _recorded(manifest)
         resume = {"step": step, "overrides": arguments.overrides, "changes": _changes(to_values(before), cfg)}
@@ -71,6 +69,7 @@ def _amended(run: RunFolder, composer: Composer, overrides: list[str]) -> Compos
     before, values = run.config(), run.values()
     if copy := run.manifest()["prepared"]["deepspeed_config"]:
         values["parallelism"]["deepspeed_config"] = str(run.inputs / copy)
+    values["checkpoint"]["load_optimizer"] = True  # false holds for one resume
     _find_places_afresh(values, composer)
     composition = composer.amend(values, overrides)
     cfg, given = composition.cfg, composition.command_line.gives
@@ -105,8 +104,19 @@ def _fixed_problems(run: RunFolder, before: Config, composition: Composition) ->
             yield f"{key} cannot change at a resume, since steps were taken under it. Start a new run instead."
     if cfg.parallelism.engine != before.parallelism.engine:
         yield (
-            f"This run trains on the {before.parallelism.engine} engine, and cannot change to {cfg.parallelism.engine}. "
-            f"Write its weights with `{command_name()} export {run.path}`, and give them to a new run as model.pretrained."
+            f"A resume cannot change the engine from {before.parallelism.engine} to {cfg.parallelism.engine}. Write "
+            f"the weights with `{command_name()} export {run.path}`, and give them to a new run as model.pretrained."
+        )
+
+
+def _checkpoint_problems(run: RunFolder, cfg: Config, step: int) -> Iterator[str]:
+    if known(cfg.train.steps) < step:
+        yield f"train.steps={cfg.train.steps}, but the run has a checkpoint of step {step}. Raise it."
+    continues = 0 < step < known(cfg.train.steps)
+    if continues and cfg.checkpoint.load_optimizer and not run.checkpoints.progress(step).has_optimizer:
+        yield (
+            f"The checkpoint of step {step} holds weights only, so the run cannot continue exactly. "
+            "Add checkpoint.load_optimizer=false to continue with a fresh optimizer."
         )
 
 

@@ -6,7 +6,7 @@ from importlib.metadata import version
 import yaml
 
 from manyhead.commands.arguments import Parser
-from manyhead.commands.job import Job, check, hide_torch
+from manyhead.commands.job import Job, check
 from manyhead.commands.main import COMMANDS
 from manyhead.commands.sweep import sweep
 from manyhead.conf.compose import Composer
@@ -45,7 +45,6 @@ def main(argv: list[str]) -> int:
     if arguments.package or arguments.resolve:
         raise Refusal("--package and --resolve belong with --cfg job.")
 
-    hide_torch()
     if arguments.multirun:
         return sweep(composer, overrides)
     composition = composer.compose(overrides)

@@ -1,9 +1,9 @@
 """`run.py tokenize`: text in, Megatron's .bin and .idx out."""
 
-import argparse
 import tempfile
 from pathlib import Path
 
+from manyhead.commands.arguments import Parser
 from manyhead.conf.errors import Refusal
 from manyhead.conf.schema import Data
 from manyhead.trainers.data.encoding import Encoder
@@ -16,7 +16,7 @@ from manyhead.trainers.data.tokenizing import kind_of, tokenize_files
 
 
 def main(argv: list[str]) -> int:
-    args = _parser().parse_args(argv)
+    args = _parser().read(argv)
     prefix = Path(args.out.removesuffix(".bin").removesuffix(".idx")).expanduser().absolute()
     if prefix.is_dir() or args.out.endswith("/"):
         raise Refusal(f"--out is a prefix, not a folder. Try --out {prefix / 'corpus'}.")
@@ -36,8 +36,8 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="run.py tokenize", description="Write text as Megatron's .bin and .idx.")
+def _parser() -> Parser:
+    parser = Parser("tokenize", "Write text as Megatron's .bin and .idx.")
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help="a file, folder, glob or hf:NAME, as in data.path")
     parser.add_argument("--tokenizer", required=True, help="a Hub id or folder")
     parser.add_argument("--out", required=True, metavar="PREFIX", help="writes PREFIX.bin and PREFIX.idx")

@@ -20,6 +20,7 @@ class Progress:
     skipped_in_a_row: int = 0
     loss_scale: float | None = None
     clean_steps: int = 0  # since the loss scale last changed
+    has_optimizer: bool = True  # in a checkpoint: whether it holds more than the weights
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,51 @@
+"""Turns a checkpoint of any layout into a Hugging Face folder, in one process, a weight at a time."""
+
+import shutil
+import uuid
+from pathlib import Path
+from typing import get_args
+
+from manyhead.commands.arguments import Parser
+from manyhead.conf.errors import Refusal
+from manyhead.conf.fields import Precision
+from manyhead.launchers.console import say
+from manyhead.records.run_folder import RunFolder
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser("export", __doc__)
+    parser.add_argument("folder", type=Path, metavar="DIR", help="the run's folder")
+    parser.add_argument("--step", type=int, metavar="N", help="default: the latest checkpoint")
+    parser.add_argument("--dtype", choices=get_args(Precision), help="default: the run's export.dtype")
+    parser.add_argument("--out", type=Path, help="a new folder; default: DIR/exports/step_N_DTYPE")
+    parser.add_argument("--merge-lora", action="store_true", help="write a plain model in place of an adapter")
+    arguments = parser.read(argv)
+
+    run = RunFolder.open(arguments.folder)
+    cfg, saved = run.config(), run.checkpoints.steps()
+    step = run.checkpoints.latest() if arguments.step is None else arguments.step
+    if step not in saved:
+        fix = f"Choose --step from {', '.join(map(str, saved))}" if saved else "Resume the run first"
+        raise Refusal(f"{run.path} has no checkpoint{f' of step {step}' if saved else ''}. {fix}.")
+    if arguments.merge_lora and not cfg.model.lora:
+        raise Refusal("--merge-lora has no effect: this run trained no adapter. Remove it.")
+    cfg.export.dtype = arguments.dtype or cfg.export.dtype
+    cfg.export.merge_lora |= arguments.merge_lora
+    name = f"step_{step}_{cfg.export.dtype}{'_merged' * arguments.merge_lora}"
+    out = (arguments.out or run.path / "exports" / name).expanduser().resolve()
+    if out.exists() and (out.is_file() or any(out.iterdir())):
+        raise Refusal(f"{out} already exists. Remove it, or choose another --out.")
+
+    from manyhead.trainers.checkpointer import SavedWeights
+    from manyhead.trainers.models.export import export_model
+
+    partial = out.with_name(f".{out.name}.{uuid.uuid4().hex}")
+    try:
+        export_model(cfg, SavedWeights(run.checkpoints.whole(step)), run.assets, partial)
+        partial.rename(out)
+    except OSError as error:
+        raise Refusal(f"Cannot export to {out}: {error}. Check the disk and its permissions.") from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    say(str(out))
+    return 0

@@ -1,0 +1,121 @@
+"""Runs a few fp32 steps in the composed layout and in one plain process, and compares every gradient."""
+
+import math
+import shutil
+from collections.abc import Iterator
+from copy import deepcopy
+from dataclasses import replace
+
+from manyhead.commands.arguments import Parser
+from manyhead.commands.job import Job, check
+from manyhead.conf.compose import Composer
+from manyhead.conf.errors import refuse_any
+from manyhead.conf.layout import Parallelism
+from manyhead.conf.overrides import quoted
+from manyhead.conf.schema import Checkpoint, Config, Tracker
+from manyhead.launchers.console import say
+from manyhead.launchers.machine import fit_to_machine
+from manyhead.records.run_folder import RunFolder
+
+TOLERANCE, FLOOR = 1e-5, 1e-8  # ‖a − b‖ ≤ TOLERANCE·‖b‖ + FLOOR
+STEPS, MOST_STEPS = 3, 5  # over more, Adam amplifies rounding past the tolerance
+OWN_KEYS = ("train.epochs", "optim.betas", "optim.clip", "optim.schedule", "optim.warmup", "checkpoint", "export")
+RANDOM_FIELDS = ("dropout", "pdrop", "jitter_noise", "layerdrop")
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser("verify", __doc__)
+    parser.add_overrides()
+    arguments = parser.read(argv)
+    composer = Composer(arguments.config_dir)
+    composition = composer.compose(quoted(arguments.overrides))
+    cfg, given = composition.cfg, composition.command_line.gives
+
+    asked = deepcopy(cfg)
+    _make_comparable(cfg, steps=min(cfg.train.steps or STEPS, MOST_STEPS) if given("train.steps") else STEPS)
+    overruled = {
+        "train.steps": asked.train.steps != cfg.train.steps,
+        "train.precision": asked.train.precision != cfg.train.precision,
+        "optim.lr": asked.optim.lr != cfg.optim.lr,
+        "optim.eps": asked.optim.eps != cfg.optim.eps,
+    }
+    refuse_any(
+        f"verify decides {key} itself: at most {MOST_STEPS} fp32 steps, with lr ≤ 1e-3 and eps ≥ 1e-5. Remove it."
+        for key in (*OWN_KEYS, *filter(overruled.get, overruled))
+        if given(key)
+    )
+    check(composition)
+    job = Job.prepare(composition)
+    _remove_randomness(cfg)
+
+    runs = []
+    for side in (job, replace(job, composition=replace(composition, cfg=_in_one_process(cfg)))):
+        outcome = side.launch(composer)
+        if outcome.exit_code or outcome.signal:
+            return outcome.exit_code or 128 + (outcome.signal or 0)
+        runs.append(outcome.run)
+    return _report(*runs)
+
+
+def _make_comparable(cfg: Config, steps: int) -> None:
+    """With no momentum and no clipping, the first moment in each step's checkpoint is that step's gradient."""
+    cfg.experiment, cfg.tracker = f"{cfg.experiment}_verify", Tracker()
+    cfg.train.steps, cfg.train.precision = steps, "fp32"
+    lr, eps = min(cfg.optim.lr, 1e-3), max(cfg.optim.eps, 1e-5)
+    cfg.optim = replace(cfg.optim, lr=lr, eps=eps, schedule="constant", warmup=0, betas=(0, 0.95), clip=None)
+    cfg.checkpoint, cfg.export.enabled = Checkpoint(every=1, keep=steps, dir=cfg.checkpoint.dir), False
+
+
+def _remove_randomness(cfg: Config) -> None:
+    """Dropout masks are the one thing that a layout does change."""
+    for name, value in cfg.model.config.items():
+        if name.endswith(RANDOM_FIELDS) and isinstance(value, float):
+            cfg.model.config[name] = 0.0
+    if cfg.model.lora:
+        cfg.model.lora.dropout = 0.0
+
+
+def _in_one_process(cfg: Config) -> Config:
+    plain = deepcopy(cfg)
+    plain.parallelism, plain.data.pack = Parallelism(), False
+    plain.cluster = replace(plain.cluster, nodes=1, devices=1, threads=None)
+    plain.train = replace(plain.train, micro_batch=1, recompute="none", recompute_layers=None, offload_attention=False)
+    refuse_any(fit_to_machine(plain))
+    return plain
+
+
+def _report(layout: RunFolder, plain: RunFolder) -> int:
+    largest: dict[str, float] = {}
+    wrong: dict[str, None] = {}
+    for name, distance, size in _differences(layout, plain):
+        largest[name] = max(largest.get(name, 0.0), distance / max(size, FLOOR / TOLERANCE))
+        if not distance <= TOLERANCE * size + FLOOR:  # also where either is NaN
+            wrong[name] = None
+    for run in (layout, plain):
+        shutil.rmtree(run.checkpoints.root.resolve())
+
+    say("\nLargest relative difference from one process:")
+    for name, difference in largest.items():
+        say(f"  {difference:8.1e}  {name}{'  DIFFERS' * (name in wrong)}")
+    if wrong:
+        names = ", ".join(list(wrong)[:5]) + (f" and {len(wrong) - 5} more" if len(wrong) > 5 else "")
+        say(f"The layout differs from one process by more than {TOLERANCE:g} in {names}.")
+        return 3
+    say(f"The layout matches one process within {TOLERANCE:g}.")
+    return 0
+
+
+def _differences(layout: RunFolder, plain: RunFolder) -> Iterator[tuple[str, float, float]]:
+    """For each step and each figure or gradient: its name, ‖layout − plain‖ and ‖plain‖."""
+    from manyhead.trainers.checkpointer import SavedWeights
+
+    for row, expected in zip(layout.metrics.rows(), plain.metrics.rows(), strict=True):
+        for name in (name for name in expected if name.endswith("loss") or name == "grad_norm"):
+            a, b = (math.nan if side[name] is None else side[name] for side in (row, expected))
+            yield name, abs(a - b), abs(b)
+        if row.get("skipped") or expected.get("skipped"):  # such a step leaves no checkpoint
+            continue
+        ours, theirs = (SavedWeights(run.checkpoints.whole(row["step"]), "exp_avg.") for run in (layout, plain))
+        for name in theirs.names():
+            gradient, reference = ours.read(name).double(), theirs.read(name).double()
+            yield name, (gradient - reference).norm().item(), reference.norm().item()

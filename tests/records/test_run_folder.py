@@ -1,0 +1,49 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from manyhead.conf.errors import Refusal
+from manyhead.records.checkpoints import Checkpoints, Progress
+from manyhead.records.metrics import Metrics
+from manyhead.records.run_folder import RunFolder, claim
+
+
+def test_versions_are_claimed_once_and_follow_the_highest(tmp_path):
+    (tmp_path / "v9").mkdir()
+    with ThreadPoolExecutor(8) as pool:
+        claimed = list(pool.map(lambda _: claim(tmp_path, "v").name, range(40)))
+    assert sorted(claimed) == [f"v{number}" for number in range(10, 50)]
+
+
+def test_a_folder_of_a_newer_format_is_refused(tmp_path):
+    (tmp_path / "manifest.json").write_text('{"format_version": 99}')
+    with pytest.raises(Refusal, match="Upgrade"):
+        RunFolder.open(tmp_path)
+
+
+def test_rewinding_sets_later_rows_and_a_torn_one_aside(tmp_path):
+    metrics = Metrics(tmp_path / "metrics.jsonl")
+    for step in (1, 2, 3):
+        metrics.append({"step": step, "loss": float("inf")})
+    with metrics.path.open("a") as file:
+        file.write('{"step": 4, "lo')
+    assert [row["step"] for row in metrics.new_rows()] == [1, 2, 3]
+
+    metrics.rewind(2, tmp_path / "discarded")
+    metrics.append({"step": 3, "loss": 1.0})
+    assert list(metrics.new_rows()) == [{"step": 3, "loss": 1.0}]
+    assert [json.loads(line)["loss"] for line in metrics.path.read_text().splitlines()] == [None, None, 1.0]
+    assert (tmp_path / "discarded").read_text().startswith('{"step": 3')
+
+
+def test_pruning_keeps_the_latest_and_the_milestones_and_a_partial_one_does_not_count(tmp_path):
+    store = Checkpoints(tmp_path)
+    for step in range(1, 12):
+        store.partial(step).mkdir()
+        store.commit(Progress(step))
+        store.prune(keep=2, keep_every=4)
+    store.partial(12).mkdir()
+    assert store.steps() == [4, 8, 10, 11]
+    store.clear_partial()
+    assert len(list(tmp_path.iterdir())) == 4

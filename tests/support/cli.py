@@ -1,0 +1,111 @@
+"""The real command, in a process of its own."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+from safetensors.numpy import load_file
+
+ROOT = Path(__file__).parents[2]
+SMALL = [
+    "tracker=none",
+    "train.seq_len=32",
+    "model.config.hidden_size=32",
+    "model.config.intermediate_size=48",
+]
+MEASURED = {"step_time", "tokens_per_s", "tflops", "mfu", "memory_gib"}
+
+
+@dataclass
+class Run:
+    folder: Path
+
+    def json(self, name):
+        return json.loads((self.folder / f"{name}.json").read_text())
+
+    def rows(self):
+        return [json.loads(line) for line in (self.folder / "metrics.jsonl").read_text().splitlines()]
+
+    def curve(self, without=()):
+        return [{name: row[name] for name in row.keys() - MEASURED - set(without)} for row in self.rows()]
+
+    def weights(self):
+        return {name: values.tobytes() for name, values in load_file(self.folder / "model/model.safetensors").items()}
+
+    def checkpoints(self):
+        return sorted(int(path.name.removeprefix("step_")) for path in (self.folder / "checkpoints").glob("step_*"))
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def run(self):
+        return Run(Path(self.out.splitlines()[-1]))
+
+
+def start(cwd, *arguments, env=None, script=ROOT / "run.py"):
+    command = [sys.executable, str(script), *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
+    return subprocess.Popen(command, cwd=cwd, env=os.environ | (env or {}), text=True, **pipes)
+
+
+def finish(process, code):
+    try:
+        out, err = process.communicate(timeout=900)
+    finally:
+        process.kill()
+    assert process.returncode == code, out + err
+    assert "Traceback" not in out + err
+    return Result(process.returncode, out, err)
+
+
+def manyhead(cwd, *arguments, code=0, **options):
+    """Runs in `cwd`, so versions land in its outputs/."""
+    return finish(start(cwd, *arguments, **options), code)
+
+
+def wait_until(condition, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+
+
+@contextlib.contextmanager
+def running(cwd, *arguments, folder="outputs/quickstart/v1", step=2, **options):
+    """Yields the launcher and its run, once that has passed a step."""
+    process, run = start(cwd, *arguments, **options), Run(cwd / folder)
+
+    def has_trained():
+        assert process.poll() is None, process.communicate()
+        status = run.json("status") if (run.folder / "status.json").exists() else {}
+        return status.get("state") == "running" and status["step"] >= step and status["workers"]
+
+    try:
+        wait_until(has_trained)
+        yield process, run
+    finally:
+        process.kill()
+        process.wait()
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def write_rows(file, rows):
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return file

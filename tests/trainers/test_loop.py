@@ -1,0 +1,114 @@
+"""Stopping, saving and non-finite steps, on real ranks."""
+
+import threading
+from unittest import mock
+
+import pytest
+import torch
+
+from manyhead.records.checkpoints import Checkpoints
+from tests.support.cli import MEASURED
+from tests.support.ranks import on_ranks
+from tests.support.reference import LLAMA, assert_same_curve, plain_loop, tiny_model, uneven_rows
+from tests.support.training import Job, in_steps, train, trainer_for
+
+ROWS = uneven_rows(48)
+SCHEDULE = {"train.steps": 6, "optim.schedule_steps": 6, "optim.schedule": "cosine", "optim.warmup": 2.5}
+
+
+def stop_after_every_step(world, job):
+    rows = []
+    for _ in range(job.settings["train.steps"]):
+        trainer_for(world, job).run(rows.append, stop_requested=lambda: world.rank == 1)
+    return rows
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"parallelism.zero": 0, "checkpoint.async": False},
+        {"parallelism.zero": 3, "train.precision": "fp16", "train.loss_scale": 2**20, "train.loss_scale_window": 2},
+    ],
+)
+def test_a_stop_at_any_step_changes_no_bit(tmp_path, settings):
+    model = {**LLAMA, "attention_dropout": 0.2}
+    unbroken, broken = (Job(tmp_path / name, ROWS, SCHEDULE | settings, model) for name in ("unbroken", "broken"))
+    curves = [train(2, unbroken)[0], on_ranks(2, stop_after_every_step, broken)]
+    expected, actual = ([{name: row[name] for name in row.keys() - MEASURED} for row in rows] for rows in curves)
+    assert actual == expected
+    assert all(
+        torch.equal(broken.weights().read(name), unbroken.weights().read(name)) for name in broken.weights().names()
+    )
+
+
+def poison_step_2(world, job):
+    trainer, rows = trainer_for(world, job), []
+    trainer.engine.model.stock.lm_head.register_forward_hook(
+        lambda _, __, logits: logits * torch.nan if (trainer.progress.step, world.rank) == (2, 1) else logits
+    )
+    trainer.run(rows.append, lambda: False)
+    return rows
+
+
+def test_one_ranks_non_finite_loss_skips_the_step_on_all(tmp_path):
+    model = tiny_model(LLAMA)
+    model.save_pretrained(tmp_path / "start")
+    job = Job(tmp_path / "job", ROWS, {"checkpoint.every": 1, "checkpoint.keep": 9}, pretrained=tmp_path / "start")
+    first, skipped, third = on_ranks(2, poison_step_2, job)
+    assert skipped["skipped"] and Checkpoints(job.folder).steps() == [1, 3]
+    assert_same_curve([first, third], plain_loop(model, in_steps(ROWS)[0:3:2]))
+    job.assert_weights_match(model)
+
+
+def test_weights_that_overflow_are_never_saved(tmp_path):
+    job = Job(tmp_path, ROWS, {"optim.lr": 1e30, "checkpoint.every": 1, "checkpoint.keep": 1, "train.steps": 6})
+    with pytest.raises(Exception, match="non-finite"):
+        train(1, job)
+    assert all(job.weights().read(name).isfinite().all() for name in job.weights().names())
+
+
+def hold_the_writer(world, job):
+    """Lets step 1's checkpoint reach the disk only after step 3. Returns the whole checkpoints after each step."""
+    trainer, seen, release = trainer_for(world, job), [], threading.Event()
+    trainer.checkpointer.writer.submit(release.wait)
+
+    def record(row):
+        seen.append(Checkpoints(job.folder).steps())
+        if row["step"] == 3:
+            release.set()
+
+    with mock.patch.object(trainer.checkpointer, "is_due", lambda step: step == 1):
+        trainer.run(record, lambda: False)
+    return seen
+
+
+def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_leak_into_it(tmp_path):
+    held, short = Job(tmp_path / "held", ROWS), Job(tmp_path / "short", ROWS, {"train.steps": 1})
+    assert on_ranks(2, hold_the_writer, held) == [[], [], []]
+    train(2, short)
+    Checkpoints(held.folder).whole(3).rename(tmp_path / "out of the way")
+    assert torch.equal(held.weights().read("lm_head.weight"), short.weights().read("lm_head.weight"))
+
+
+def fill_the_disk(world, job):
+    with mock.patch("torch.save", side_effect=OSError(28, "No space left on device")):
+        trainer_for(world, job).run(lambda row: None, lambda: False)
+
+
+def test_a_save_that_fails_loses_no_earlier_checkpoint(tmp_path):
+    timed = {"checkpoint.every_minutes": 1e-9, "checkpoint.keep": 2}
+    train(2, Job(tmp_path, ROWS, timed))
+    assert Checkpoints(tmp_path).steps() == [2, 3]
+    with pytest.raises(Exception, match=r"checkpoint of step 4: .*No space left"):
+        on_ranks(2, fill_the_disk, Job(tmp_path, ROWS, {**timed, "train.steps": 6, "checkpoint.keep": 1}))
+    assert Checkpoints(tmp_path).steps() == [2, 3]
+
+
+def test_loading_weights_only_starts_adam_afresh(tmp_path):
+    model = tiny_model(LLAMA)
+    model.save_pretrained(tmp_path / "start")
+    light = {"checkpoint.save_optimizer": False, "checkpoint.load_optimizer": False}
+    jobs = [Job(tmp_path / "job", ROWS, {**light, "train.steps": n}, pretrained=tmp_path / "start") for n in (2, 4)]
+    before, after = train(2, *jobs)
+    assert_same_curve(before + after, plain_loop(model, in_steps(ROWS)[:2]) + plain_loop(model, in_steps(ROWS)[2:4]))
+    jobs[1].assert_weights_match(model)
