@@ -23,7 +23,6 @@ from manyhead.trainers.world import World
 class Checkpointer:
     def __init__(self, settings: Checkpoint, store: Checkpoints, engine: Engine, world: World) -> None:
         self.settings, self.store, self.engine, self.world = settings, store, engine, world
-        self.group = dist.new_group(backend="gloo")  # the background thread's own
         self.writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self.pending: Future[None] | None = None
         self.last_save = time.monotonic()
@@ -34,7 +33,7 @@ class Checkpointer:
             self.engine.load_weights(SavedWeights(self.store.whole(step)))
             return replace(progress, updates=0)
         state = self.engine.state()
-        dcp.load(state, checkpoint_id=self.store.whole(step), process_group=self.group)
+        dcp.load(state, checkpoint_id=self.store.whole(step), process_group=self.world.background)
         self.engine.load_state(state, progress.updates)
         return progress
 
@@ -71,14 +70,14 @@ class Checkpointer:
 
     def _write(self, state: dict[str, Tensor], progress: Progress) -> None:
         try:
-            dcp.save(state, checkpoint_id=self.store.partial(progress.step), process_group=self.group)
+            dcp.save(state, checkpoint_id=self.store.partial(progress.step), process_group=self.world.background)
         except dcp.CheckpointException as error:  # a BaseException that holds every rank's traceback
             cause, _ = next(iter(error.failures.values()))
             raise OSError(f"Cannot write the checkpoint of step {progress.step}: {cause}") from error
         if self.world.rank == 0:
             self.store.commit(progress)
             self.store.prune(self.settings.keep, self.settings.keep_every)
-        dist.barrier(self.group)
+        dist.barrier(self.world.background)
 
 
 def _host_copy(tensor: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ class World:
     size: int
     accelerator: Accelerator
     hosts: dist.ProcessGroup  # gloo, so that agreeing on a few numbers never waits for a device
+    background: dist.ProcessGroup  # gloo too, for the thread that writes checkpoints
 
     def sum(self, *numbers: float) -> list[float]:
         return self._reduce(numbers, dist.ReduceOp.SUM)
@@ -42,6 +43,7 @@ def join_world(cfg: Config) -> Iterator[World]:
         torch.use_deterministic_algorithms(True)
     accelerator = ACCELERATORS[cfg.hardware.device](int(os.environ["LOCAL_RANK"]))
     dist.init_process_group(accelerator.backend)
-    yield World(dist.get_rank(), dist.get_world_size(), accelerator, dist.new_group(backend="gloo"))
+    hosts, background = (dist.new_group(backend="gloo") for _ in range(2))
+    yield World(dist.get_rank(), dist.get_world_size(), accelerator, hosts, background)
     # Not in a `finally`: after an error, tearing down would wait for peers that are stuck in a collective.
     dist.destroy_process_group()
