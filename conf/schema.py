@@ -30,9 +30,11 @@ HUB_DATASET = "hf:"
 
 @dataclass
 class Hardware(Section):
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device: Literal["auto", "cpu", "cuda", "npu"] = "auto"
+    devices: Size | None = None  # of one node, for `plan` and wherever none can be counted
     memory_gib: Positive | None = None  # per device
     peak_tflops: Positive | None = None  # per device, dense 16-bit; gives `mfu`
+    scripts: Names = field(default_factory=list)  # the vendor's, sourced on each node before Python starts
     env: Variables = field(default_factory=dict)
 
 
@@ -67,6 +69,22 @@ class Lora(Section):
 
 
 @dataclass
+class Indexer(Section):
+    """How DeepSeek-V3.2's lightning indexer learns. With no stage, it selects keys and stays as it is."""
+
+    stage: Literal["dense", "sparse"] | None = None  # dense is the warm-up, in which nothing else learns
+    weight: Positive = 1.0  # of each layer's KL loss
+
+
+@dataclass
+class Mtp(Section):
+    """Multi-token prediction."""
+
+    depth: Count = 0  # modules; each predicts one token further
+    weight: Positive = 0.3  # of the mean of their losses
+
+
+@dataclass
 class Model(Section):
     config: dict[str, Any] = field(default_factory=dict)  # model_type and that transformers config's fields
     pretrained: str | None = None  # a Hub id or folder; replaces `config`
@@ -77,6 +95,9 @@ class Model(Section):
     init: Init = field(default_factory=Init)
     lora: Lora | None = None
     balance_loss: NonNegative = 0.0  # the weight of the per-sequence loss that evens out expert load
+    bias_update: NonNegative = 0.0  # how far each step moves a router's bias towards an even load
+    indexer: Indexer = field(default_factory=Indexer)
+    mtp: Mtp = field(default_factory=Mtp)
 
 
 @dataclass
@@ -161,6 +182,8 @@ class Config(Section):
     experiment: str = "experiment"
     output_root: str = "outputs"
     run_name: str | None = None  # a label for people; the folder is always v<N>
+    made_for: Size | None = None  # the number of devices that the recipe was written for, which `plan` assumes
+    kernels: Literal["auto", "fused", "plain"] = "auto"  # auto replaces a fused kernel that fails its check
     rehearse: bool = False
     rehearse_on: Literal["cpu", "devices"] = "cpu"
     hardware: Hardware = field(default_factory=Hardware)
