@@ -5,8 +5,12 @@ dense weights    pipeline × replicate × shard × split, where the split is `tp
 experts          pipeline × replicate × shard × split, where the split is `ep`
 """
 
+from functools import cache
+
+import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from manyhead.conf.schema import Config
 
@@ -14,40 +18,54 @@ from manyhead.conf.schema import Config
 class WeightMesh:
     """A weight is split for computing. FSDP then shards each slice for keeping, and replicates the shards."""
 
-    def __init__(self, cfg: Config, device_type: str, split: int) -> None:
+    def __init__(self, cfg: Config, device_type: str, kind: str, split: int) -> None:
         layout = cfg.parallelism
         holders = cfg.world_size // (layout.pp * split)
         replicas = layout.replicas if layout.zero else holders
-        shape = (layout.pp, replicas, holders // replicas, split)
-        mesh = init_device_mesh(device_type, shape, mesh_dim_names=("pipeline", "replicate", "shard", "split"))
+        ranks = torch.arange(cfg.world_size).view(layout.pp, replicas, holders // replicas, split)
+        dims = {"replicate": 1, "shard": 2, "split": 3}
+        groups = {name: _group_along(dim, ranks, f"{kind} {name}") for name, dim in dims.items()}
+        stage, _, _, piece = _coordinates(ranks)
 
-        self.split = mesh.get_group("split")
-        self.fsdp = mesh["replicate", "shard"] if replicas > 1 else mesh["shard"]
-        # The same ranks in the order of the cuts, so that plain Shard placements describe a shard of a slice.
-        cuts = ("replicate", "split", "shard")
-        self.stored = DeviceMesh.from_group(
-            [mesh.get_group(name) for name in cuts],
-            device_type if layout.offload == "none" else "cpu",
-            mesh.mesh[mesh.get_local_rank("pipeline")].transpose(1, 2).contiguous(),
-            mesh_dim_names=cuts,
-        )
+        def mesh(device_type: str, members: Tensor, *names: str) -> DeviceMesh:
+            its_groups = [groups[name] for name in names]
+            return DeviceMesh.from_group(its_groups, device_type, members.contiguous(), mesh_dim_names=names)
+
+        self.split = groups["split"]
+        if replicas > 1:
+            self.fsdp = mesh(device_type, ranks[stage, :, :, piece], "replicate", "shard")
+        else:
+            self.fsdp = mesh(device_type, ranks[stage, 0, :, piece], "shard")
+        # In the order of the cuts, so that plain Shard placements describe a shard of a slice.
+        home = device_type if layout.offload == "none" else "cpu"
+        self.stored = mesh(home, ranks[stage].mT, "replicate", "split", "shard")
 
 
 class Meshes:
     def __init__(self, cfg: Config, device_type: str) -> None:
         layout = cfg.parallelism
-        shape = (layout.pp, cfg.data_parallel_size, layout.cp, layout.tp)
-        tokens = init_device_mesh(device_type, shape, mesh_dim_names=("pipeline", "data", "context", "tensor"))
+        self.dense = WeightMesh(cfg, device_type, "dense", layout.tp)
+        self.experts = WeightMesh(cfg, device_type, "experts", layout.ep) if layout.ep != layout.tp else self.dense
 
-        self.data_rank = tokens.get_local_rank("data")
-        self.pipeline, self.context = tokens.get_group("pipeline"), tokens.get_group("context")
-        self.dense = WeightMesh(cfg, device_type, layout.tp)
-        self.experts = WeightMesh(cfg, device_type, layout.ep) if layout.ep != layout.tp else self.dense
+        tokens = torch.arange(cfg.world_size).view(layout.pp, cfg.data_parallel_size, layout.cp, layout.tp)
+        _, self.data_rank, _, _ = _coordinates(tokens)
+        self.pipeline = _group_along(0, tokens, "pipeline")
+        self.pipeline_ends = _group_along(0, tokens[sorted({0, layout.pp - 1})], "pipeline ends")
+        self.context = _group_along(2, tokens, "context")
         self.tensor = self.dense.split
-        # The ranks that share a row between them, and the first and last ranks of a pipeline.
-        self.sequence = _own_group(tokens.mesh.reshape(-1, layout.cp * layout.tp).tolist())
-        self.pipeline_ends = _own_group(tokens.mesh[sorted({0, layout.pp - 1})].flatten(1).T.tolist())
+        self.sequence = _group_along(2, tokens.flatten(2), "sequence")  # the ranks that share a row between them
 
 
-def _own_group(groups: list[list[int]]) -> dist.ProcessGroup:
-    return dist.new_subgroups_by_enumeration(groups)[0]
+def _coordinates(ranks: Tensor) -> list[int]:
+    return (ranks == dist.get_rank()).nonzero()[0].tolist()
+
+
+def _group_along(dim: int, ranks: Tensor, purpose: str) -> dist.ProcessGroup:
+    """Each purpose has its own group, since a group's collectives wait for one another."""
+    lines = ranks.movedim(dim, -1).flatten(0, -2).tolist()
+    return _own_group(dist.group.WORLD, tuple(map(tuple, lines)), purpose if ranks.size(dim) > 1 else "alone")
+
+
+@cache  # every group costs threads and sockets for as long as the process lives
+def _own_group(world: object, groups: tuple[tuple[int, ...], ...], purpose: str) -> dist.ProcessGroup:
+    return dist.new_subgroups_by_enumeration([list(members) for members in groups], group_desc=purpose)[0]

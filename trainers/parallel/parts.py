@@ -70,7 +70,7 @@ class Inventory:
 def complete_gradients(parts: list[Part], meshes: Meshes) -> None:
     """Add the terms that FSDP knows nothing of."""
     # A weight that tensor parallelism leaves whole has seen only some of the tokens, or some of the heads.
-    unsplit = [part for part in parts if part.mesh.split is meshes.tensor and part.split_dim is None]
+    unsplit = [part for part in parts if part.mesh is meshes.dense and part.split_dim is None]
     _sum_gradients(unsplit, meshes.tensor)
     _sum_gradients([part for part in parts if part.at_both_ends], meshes.pipeline_ends)
 
