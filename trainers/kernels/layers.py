@@ -1,0 +1,36 @@
+"""Norm, rotary embedding and SwiGLU, with the arithmetic of the stock modules."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from manyhead.trainers.kernels.registry import kernel
+
+
+@kernel
+def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide = hidden.float()
+    return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)).to(hidden.dtype)
+
+
+@kernel
+def rotary_half(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turns element i of each head with element i + size/2.
+
+    All have four dimensions, and `cos` and `sin` are 1 long in that of the heads. They hold every angle twice, in
+    two equal halves, as the stock rotary embedding makes them.
+    """
+    first, second = heads.chunk(2, dim=-1)
+    return heads * cos + torch.cat([-second, first], dim=-1) * sin
+
+
+@kernel
+def rotary_interleaved(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turns element 2i with element 2i + 1. As in the stock DeepSeek, the even elements then come first."""
+    return rotary_half.plain(torch.cat([heads[..., 0::2], heads[..., 1::2]], dim=-1), cos, sin)
+
+
+@kernel
+def swiglu(gate_and_up: Tensor) -> Tensor:
+    gate, up = gate_and_up.chunk(2, dim=-1)
+    return F.silu(gate) * up
