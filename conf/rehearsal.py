@@ -23,7 +23,13 @@ FRESH_WEIGHTS_AND_BUILT_IN_DATA = {
     "data.columns": {},
     "data.template": "auto",
 }
-ON_A_LAPTOP = {"cluster.kind": "local", "cluster.nodes": 1, "cluster.devices": None, "train.precision": "fp32"}
+ON_A_LAPTOP = {
+    "made_for": None,
+    "cluster.kind": "local",
+    "cluster.nodes": 1,
+    "cluster.devices": None,
+    "train.precision": "fp32",
+}
 
 
 def miniature_layer(miniature: Mapping[str, Any], architecture: Values, on_cpu: bool) -> Layer:
@@ -38,8 +44,8 @@ def miniature_layer(miniature: Mapping[str, Any], architecture: Values, on_cpu: 
 
 
 def move_to_cpu(values: Values) -> None:
-    """The hardware that was named still gives its environment, but not its devices or its figures."""
+    """The hardware that was named still gives its environment, but not its devices, figures or scripts."""
     if isinstance(lookup(values, "hardware"), dict):
         assign(values, "hardware.device", "cpu")
-        for key in ("memory_gib", "peak_tflops", "env.OMP_NUM_THREADS"):
+        for key in ("devices", "memory_gib", "peak_tflops", "scripts", "env.OMP_NUM_THREADS"):
             remove(values, f"hardware.{key}")

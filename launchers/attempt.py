@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from manyhead.conf.schema import known
 from manyhead.launchers.console import Progress, number
@@ -72,11 +73,10 @@ class Attempt:
     @contextlib.contextmanager
     def _agent(self) -> Iterator[subprocess.Popen[bytes]]:
         search_path = os.pathsep.join(filter(None, [str(self.run.code), self.environment.get("PYTHONPATH")]))
-        arguments = [str(self.run.path), str(self.number), self.entry_point]
         with (
             (self.run.attempt_logs(self.number) / "agent.log").open("ab") as agent_log,
             subprocess.Popen(
-                [sys.executable, "-P", "-m", "manyhead.launchers.agent", *arguments],
+                agent_command(self.run.path, self.number, self.entry_point),
                 env={**self.environment, "PYTHONPATH": search_path},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -175,6 +175,10 @@ class Attempt:
             *([f"  model      {self.run.model}"] if self.cfg.export.enabled else []),
         ]
         return "\n".join(lines)
+
+
+def agent_command(run_path: Path, attempt: int, entry_point: str) -> list[str]:
+    return [sys.executable, "-P", "-m", "manyhead.launchers.agent", str(run_path), str(attempt), entry_point]
 
 
 def command_name() -> str:

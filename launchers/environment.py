@@ -1,4 +1,4 @@
-"""The workers' environment. Later wins: presets, the inherited environment, then `env`."""
+"""The workers' environment. Later wins: presets, the inherited environment, the vendor's scripts, then `env`."""
 
 import logging
 import os
@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 from manyhead.conf.schema import Config
 from manyhead.conf.secrets import is_secret, secrets_in
+from manyhead.launchers.vendor import sourced
 
 log = logging.getLogger(__name__)
 
@@ -15,6 +16,7 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 # Inherited variables with these prefixes can change a run, so they are recorded.
 TUNING = ("NCCL_", "GLOO_", "TORCH_", "PYTORCH_", "CUDA_", "CUBLAS_", "NVIDIA_TF32", "OMP_", "MKL_", "DS_")
+TUNING += ("HCCL_", "ASCEND_", "ACL_", "TASK_QUEUE_", "CPU_AFFINITY_")
 _OF_A_PLACE = re.compile(r"IFNAME|_HCA|GID_INDEX|ADDR|PORT$|VISIBLE_DEVICES|(_|^)(HOME|PATH|DIR|FILE)$")
 
 ALWAYS = {
@@ -52,7 +54,7 @@ def report_conflicts(cfg: Config, recorded: Mapping[str, str] | None = None) -> 
     for source, layer in _layers(cfg, recorded or {}):
         for name, value in layer.items():
             earlier, earlier_source = given.get(name, (value, source))
-            if earlier != value and earlier_source != "manyhead":
+            if earlier != value and earlier_source != "manyhead" and not name.endswith("PATH"):
                 log.warning("%s=%s from %s replaces %s from %s.", name, value or "", source, earlier, earlier_source)
             given[name] = value, source
 
@@ -66,6 +68,7 @@ def _layers(cfg: Config, recorded: Mapping[str, str]) -> list[tuple[str, Mapping
         ("the hardware preset", cfg.hardware.env),
         ("the network preset", cfg.network.env),
         ("the inherited environment", os.environ),
+        ("the vendor's scripts", sourced(cfg.hardware.scripts)),
         ("the run's record", {name: value for name, value in recorded.items() if not names_a_place(name)}),
         ("the rule that one node listens on loopback", {"GLOO_SOCKET_IFNAME": LOOPBACK}),
         ("the config's env", cfg.env),

@@ -5,35 +5,64 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
-from manyhead.conf.schema import Config
+from manyhead.conf.schema import Config, known
 from manyhead.launchers.environment import environment
+from manyhead.launchers.vendor import missing_scripts
+
+
+@dataclass(frozen=True)
+class DeviceKind:
+    name: str
+    driver_file: str
+    driver_tool: str
+    package: str  # that gives torch the device
+
+    def has_driver(self) -> bool:
+        return Path(self.driver_file).exists() or bool(shutil.which(self.driver_tool))
+
+
+KINDS = {
+    "cuda": DeviceKind("CUDA", "/dev/nvidiactl", "nvidia-smi", "torch"),
+    "npu": DeviceKind("Ascend", "/dev/davinci_manager", "npu-smi", "torch_npu"),
+}
 
 
 def fit_to_machine(cfg: Config) -> list[str]:
     """Derives `hardware.device`, `cluster.devices` and `cluster.threads`, in place. Returns the problems."""
-    variables = environment(cfg)
-    found = 0 if cfg.hardware.device == "cpu" else _cuda_devices(variables.get("CUDA_VISIBLE_DEVICES"))
-    if cfg.hardware.device == "auto":
-        cfg.hardware.device = "cuda" if found else "cpu"
+    variables, hardware, cluster = environment(cfg), cfg.hardware, cfg.cluster
+    problems = list(missing_scripts(hardware.scripts))
+    if hardware.device == "auto":
+        hardware.device = "cuda" if _count("cuda", variables) else "cpu"
+        if hardware.device == "cpu" and KINDS["npu"].has_driver():
+            problems.append("This is an Ascend machine. Choose hardware=ascend, hardware=ascend_a2 or hardware=cpu.")
 
-    cluster = cfg.cluster
-    cluster.devices = cluster.devices or found or cfg.parallelism.fewest_devices
+    found = 0 if hardware.device == "cpu" else _count(hardware.device, variables)
+    cluster.devices = cluster.devices or found or hardware.devices or cfg.parallelism.fewest_devices
     asked = variables.get("OMP_NUM_THREADS", "")
     cluster.threads = int(asked) if asked.isdecimal() and int(asked) else max(1, _cores() // cluster.devices)
-    return list(_problems(cfg, found))
+    return [*_device_problems(cfg, found), *problems, *_cluster_problems(cfg)]
 
 
-def _problems(cfg: Config, found: int) -> Iterator[str]:
-    if cfg.hardware.device == "cuda" and not found:
-        yield (
-            "This hardware needs CUDA devices, and torch finds none here. Add rehearse=true to try the recipe in "
-            "miniature on the CPU, or choose hardware=cpu."
+def _device_problems(cfg: Config, found: int) -> Iterator[str]:
+    if not (kind := KINDS.get(cfg.hardware.device)):
+        return
+    if not found:
+        lack = (
+            "torch finds none" if kind.has_driver() else f"there is no driver ({kind.driver_file}, {kind.driver_tool})"
         )
-    elif cfg.hardware.device == "cuda" and (cfg.cluster.devices or 0) > found:
+        yield f"This hardware needs {kind.name} devices, and {lack}. Run it where they are, or choose hardware=cpu."
+    elif known(cfg.cluster.devices) > found:
         yield f"cluster.devices={cfg.cluster.devices}, but torch finds {found} here. Lower it, or choose hardware=cpu."
+    if not found and kind.package != "torch" and not find_spec(kind.package):
+        yield f"{kind.package} is not installed. See docs/ascend.md, which keeps the vendor's torch in place."
+
+
+def _cluster_problems(cfg: Config) -> Iterator[str]:
     if cfg.cluster.nodes > 1:
         yield f"cluster.nodes={cfg.cluster.nodes}: this version launches on one node only. Set cluster.nodes=1."
     if cfg.cluster.kind == "auto" and os.environ.get("SLURM_JOB_NUM_NODES", "1") != "1":
@@ -44,14 +73,17 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def _count(device: str, variables: dict[str, str]) -> int:
+    """Asks only where there is a driver: importing torch takes seconds."""
+    return _ask_torch(device, frozenset(variables.items())) if KINDS[device].has_driver() else 0
+
+
 @cache
-def _cuda_devices(visible: str | None) -> int:
-    """Asks torch in a process of its own, and only where there is a driver: the import takes seconds."""
-    if not (Path("/dev/nvidiactl").exists() or shutil.which("nvidia-smi")):
-        return 0
-    variables = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
-    if visible is not None:
-        variables["CUDA_VISIBLE_DEVICES"] = visible
-    command = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
-    answer = subprocess.run(command, env=variables, capture_output=True, text=True).stdout.split()
+def _ask_torch(device: str, variables: frozenset[tuple[str, str]]) -> int:
+    """In a process of its own, with the workers' environment, which decides what is visible."""
+    question = f"import torch, {KINDS[device].package}; print(torch.{device}.device_count())"
+    process = subprocess.run(
+        [sys.executable, "-P", "-c", question], env=dict(variables), capture_output=True, text=True
+    )
+    answer = process.stdout.split()
     return int(answer[-1]) if answer and answer[-1].isdecimal() else 0

@@ -1,5 +1,6 @@
 # NVIDIA A100 80 GB, with InfiniBand between nodes. Adapter names belong to `network` or the site file.
 device: cuda
+devices: 8
 memory_gib: 80
 peak_tflops: 312
 env:

@@ -3,6 +3,8 @@
 defaults:
   - override /parallelism: zero3_offload
 
+made_for: 16
+
 model:
   config:
     model_type: llama

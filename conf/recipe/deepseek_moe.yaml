@@ -4,6 +4,8 @@
 defaults:
   - override /parallelism: pp2_cp2_ep2
 
+made_for: 8
+
 model:
   from_scratch: false
   config:

@@ -5,6 +5,8 @@ defaults:
   - override /parallelism: pp8_cp8_ep32
   - _self_
 
+made_for: 256
+
 model:
   config:
     num_hidden_layers: 64

@@ -11,13 +11,14 @@ from manyhead.launchers.signals import Stopped, raise_on_signals
 
 # Each is a module beside this one, with `main(argv) -> int`.
 COMMANDS = {
+    "plan": "[overrides] [--json]: size, layout and memory; starts nothing",
     "resume": "DIR [overrides]: continue a run in place",
     "prepare": "[overrides]: download and tokenise, and start nothing",
     "verify": "[overrides]: run the layout beside one process, and compare",
     "export": "DIR: turn a checkpoint into a Hugging Face folder",
     "tokenize": "FILES: write text as Megatron .bin/.idx",
 }
-READ_TENSORS = ("verify", "export")
+NEED_TORCH = ("plan", "verify", "export")
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -28,7 +29,7 @@ def main(argv: list[str] | None = None) -> int:
     raise_on_signals()
     try:
         command, arguments = _choose(argv)
-        if command not in READ_TENSORS:
+        if command not in NEED_TORCH:
             _hide_torch()
         return import_module(f"manyhead.commands.{command}").main(arguments)
     except Refusal as refusal:

@@ -1,6 +1,7 @@
 """`run.py [overrides]`: one run, or with -m a sweep, or one of Hydra's ways of looking at the config."""
 
 import argparse
+import shlex
 from importlib.metadata import version
 
 import yaml
@@ -9,22 +10,26 @@ from manyhead.commands.arguments import Parser
 from manyhead.commands.job import Job, check
 from manyhead.commands.main import COMMANDS
 from manyhead.commands.sweep import sweep
-from manyhead.conf.compose import Composer
+from manyhead.conf.compose import Composer, Composition
 from manyhead.conf.errors import Refusal, refuse_any
 from manyhead.conf.frozen import lookup, to_values
 from manyhead.conf.hydra_app import PRIMARY
 from manyhead.conf.layers import GROUPS
 from manyhead.conf.overrides import quoted
+from manyhead.launchers.attempt import command_name
 from manyhead.launchers.console import say
 
 EXAMPLES = {
     "": "train the quickstart",
     "hardware=a100_ib recipe=aquila rehearse=true": "try a recipe in miniature, on the CPU",
+    "plan hardware=ascend recipe=dsv32": "see whether it fits, before booking a cluster",
     "model.pretrained=HuggingFaceTB/SmolLM2-135M data.path=book.txt": "fine-tune on your own text",
     "-m optim.lr=1e-3,3e-4 optim.warmup=0.02,0.2": "sweep",
     "recipe=skywork_sft --cfg job": "see every key",
     "resume outputs/quickstart/v1 train.steps=300": "train on",
 }
+LAPTOP = ("auto", "cpu")
+OF_THE_REAL_JOB = ("cluster", "parallelism.", "data.", "model.pretrained", "model.tokenizer", "train.", "rehearse")
 
 
 def main(argv: list[str]) -> int:
@@ -50,10 +55,35 @@ def main(argv: list[str]) -> int:
     composition = composer.compose(overrides)
     if composition.choices["sweep"] or any(override.startswith(("hydra.sw", "hydra/sw")) for override in overrides):
         raise Refusal("The sweep's settings have no effect on one run. Add -m.")
-    check(composition)
+    try:
+        check(composition)
+    except Refusal as refusal:
+        raise _with_context(refusal, composition, arguments) from refusal
     outcome = Job.prepare(composition).launch(composer)
     say(str(outcome.run.path))
     return outcome.exit_code
+
+
+def _with_context(refusal: Refusal, composition: Composition, arguments: argparse.Namespace) -> Refusal:
+    """A valid config of a cluster's recipe that cannot start here: say what it is, and what can be done here."""
+    cfg, layout = composition.cfg, composition.cfg.parallelism
+    if composition.problems or cfg.rehearse or not (cfg.made_for or composition.choices["hardware"] not in LAPTOP):
+        return refusal
+    choices = " ".join(f"{group}={option}" for group, option in composition.choices.items() if option)
+    degrees = ", ".join(f"{name} {getattr(layout, name)}" for name in ("tp", "pp", "cp", "ep", "zero"))
+    made_for = f" The recipe was made for {cfg.made_for}." if cfg.made_for else ""
+    flags = ["--config-dir", str(arguments.config_dir)] if arguments.config_dir else []
+    # The miniature brings its own size, data and weights.
+    portable = [override for override in arguments.overrides if not override.lstrip("+").startswith(OF_THE_REAL_JOB)]
+    return Refusal(
+        f"{refusal}\n\n"
+        f"Composed: {choices}\n"
+        f"  {cfg.cluster.nodes} × {cfg.cluster.devices} {cfg.hardware.device} devices.{made_for}\n"
+        f"  {layout.engine} engine, {degrees}; {cfg.train.precision}, "
+        f"batches of {cfg.train.global_batch} × {cfg.train.seq_len} tokens\n"
+        f"Try it in miniature, on the CPU:\n  {command_name()} {shlex.join([*flags, *portable, 'rehearse=true'])}\n"
+        f"See its size and whether it fits:\n  {command_name()} plan {shlex.join([*flags, *arguments.overrides])}"
+    )
 
 
 def _parser() -> Parser:

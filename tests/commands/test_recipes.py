@@ -139,3 +139,23 @@ def test_skywork_sft_teaches_a_real_model_its_answers(tmp_path, lora):
         prompt = tokenizer(row["instruction"], return_tensors="pt")
         answer = model.generate(**prompt, max_new_tokens=12)[0, prompt.input_ids.shape[1] :]
         assert tokenizer.decode(answer) == row["output"] + tokenizer.eos_token
+
+
+def test_the_headline_command_explains_itself_on_a_machine_without_ascend_devices(tmp_path):
+    said = manyhead(tmp_path, "hardware=ascend", "recipe=dsv32", "cluster.nodes=2", "cluster.devices=16", code=2).err
+    missing = [
+        "Ascend devices",
+        "torch_npu",
+        "ascend-toolkit/set_env.sh",
+        "atb/set_env.sh",
+        "model.pretrained",
+        "data.path",
+    ]
+    commands = [
+        "run.py hardware=ascend recipe=dsv32 rehearse=true\n",
+        "run.py plan hardware=ascend recipe=dsv32 cluster",
+    ]
+    assert [
+        part for part in [*missing, *commands, "parallelism=tp4_ep64", "parallelism.ep=64"] if part not in said
+    ] == []
+    assert list(tmp_path.iterdir()) == []

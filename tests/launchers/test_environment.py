@@ -3,8 +3,11 @@ import logging
 import pytest
 
 from manyhead.conf.compose import Composer
+from manyhead.conf.errors import Refusal
 from manyhead.conf.overrides import quoted
 from manyhead.launchers.environment import environment, in_force, report_conflicts
+from manyhead.launchers.machine import fit_to_machine
+from manyhead.launchers.vendor import missing_scripts
 
 
 @pytest.mark.parametrize(
@@ -41,3 +44,39 @@ def test_conflicts_are_printed_and_secrets_are_not_recorded(monkeypatch, caplog)
 def test_no_default_names_an_adapter_or_an_interface(hardware):
     cfg = Composer().compose([f"hardware={hardware}"]).cfg
     assert [name for name in cfg.hardware.env | cfg.network.env if name.endswith(("IFNAME", "HCA", "GID_INDEX"))] == []
+
+
+def with_scripts(*scripts):
+    return Composer().compose(quoted(["hardware=ascend", f"hardware.scripts=[{','.join(map(str, scripts))}]"])).cfg
+
+
+def test_vendor_scripts_are_sourced_in_order_and_a_missing_one_is_named(tmp_path):
+    (tmp_path / "tool kit $x.sh").write_text('echo ready\nexport ASCEND_HOME_PATH="/opt/cann$#"\n')
+    (tmp_path / "atb.sh").write_text('export LD_LIBRARY_PATH="$ASCEND_HOME_PATH/lib"\n')
+    cfg = with_scripts(tmp_path / "tool kit $x.sh", tmp_path / "atb.sh", tmp_path / "absent.sh")
+    assert environment(cfg)["LD_LIBRARY_PATH"] == "/opt/cann0/lib"
+    assert environment(cfg)["HCCL_CONNECT_TIMEOUT"] == "7200"
+    assert [problem for problem in fit_to_machine(cfg) if ".sh" in problem] == list(
+        missing_scripts(cfg.hardware.scripts[2:])
+    )
+
+
+def test_a_vendor_script_that_fails_is_refused(tmp_path):
+    (tmp_path / "broken.sh").write_text("echo no licence >&2; return 1")
+    with pytest.raises(Refusal, match=r"broken\.sh failed: no licence"):
+        environment(with_scripts(tmp_path / "broken.sh"))
+
+
+def test_ascend_devices_are_counted_after_the_scripts_and_as_far_as_they_are_visible(tmp_path, monkeypatch):
+    (tmp_path / "npu-smi").touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    (tmp_path / "torch_npu.py").write_text(
+        "import os, types, torch\n"
+        "visible = os.environ['ASCEND_RT_VISIBLE_DEVICES'].split(',')\n"
+        "torch.npu = types.SimpleNamespace(device_count=lambda: len(visible))"
+    )
+    (tmp_path / "set_env.sh").write_text(f"export PYTHONPATH='{tmp_path}'")
+    monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "4,5,6")
+    cfg = with_scripts(tmp_path / "set_env.sh")
+    assert (fit_to_machine(cfg), cfg.cluster.devices) == ([], 3)
+    assert "Choose hardware=ascend" in fit_to_machine(Composer().compose([]).cfg)[0]

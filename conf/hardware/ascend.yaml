@@ -1,0 +1,17 @@
+# Ascend 910 (Atlas A3): 16 dies a node. Interface names belong to `network` or the site file.
+device: npu
+devices: 16
+memory_gib: 64
+peak_tflops: 353.8944
+scripts:
+  - /usr/local/Ascend/ascend-toolkit/set_env.sh
+  - /usr/local/Ascend/nnal/atb/set_env.sh
+env:
+  HCCL_CONNECT_TIMEOUT: 7200
+  HCCL_EXEC_TIMEOUT: 7200
+  ACL_DEVICE_SYNC_TIMEOUT: 7200
+  PYTORCH_NPU_ALLOC_CONF: expandable_segments:True
+  CPU_AFFINITY_CONF: 1  # pins each process to its share of the cores
+  TASK_QUEUE_ENABLE: 2  # deeper pipelining of operator dispatch
+  STREAMS_PER_DEVICE: 32
+  MULTI_STREAM_MEMORY_RESERVE: 1  # torch_npu does not read it; CANN may
