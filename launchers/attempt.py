@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from manyhead.conf.errors import Refusal
 from manyhead.conf.schema import known
 from manyhead.launchers.console import Progress, number
 from manyhead.launchers.events import Event, parse
@@ -46,8 +47,10 @@ class Attempt:
         self.metrics, self.progress = run.metrics, Progress(self.start, self.steps)
         self.errors: list[Event] = []
         self.death: Event | None = None
+        self.refusal: Refusal | None = None
 
     def launch(self) -> Outcome:
+        """Raises a worker's `Refusal` as its own."""
         started = time.monotonic()
         with StopRequests() as requests:
             self._clear_the_way()
@@ -60,6 +63,8 @@ class Attempt:
             self._write_status()
             self.run.stop_request.unlink(missing_ok=True)
             tracking.close(failed=self.status.state == "failed", hurry=lambda: requests.insistent)
+        if self.refusal:
+            raise self.refusal
         return Outcome(self.run, exit_code, requests.first)
 
     def _clear_the_way(self) -> None:
@@ -149,7 +154,7 @@ class Attempt:
         rank = error["rank"]
         self.status.fail(error["cause"], rank)
         if error.get("refused"):
-            log.error("Refused: %s", error["cause"])
+            self.refusal = Refusal(error["cause"])
             return 2
         file = (
             self.run.attempt_logs(self.number) / "agent.log" if rank is None else self.run.rank_log(self.number, rank)

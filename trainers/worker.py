@@ -89,7 +89,7 @@ def _export(cfg: Config, run: RunFolder, world: World) -> None:
         shutil.rmtree(partial, ignore_errors=True)
     world.barrier()
     weights = SavedWeights(run.checkpoints.whole(known(cfg.train.steps)))
-    export_model(cfg, weights, run.assets, partial, share=slice(world.rank, None, world.size))
+    export_model(cfg, weights, run.assets, partial, share=slice(world.rank, None, world.size), final=run.model)
     world.barrier()
     if world.rank == 0:
         shutil.rmtree(run.model, ignore_errors=True)

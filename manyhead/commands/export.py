@@ -41,7 +41,7 @@ def main(argv: list[str]) -> int:
 
     partial = out.with_name(f".{out.name}.{uuid.uuid4().hex}")
     try:
-        export_model(cfg, SavedWeights(run.checkpoints.whole(step)), run.assets, partial)
+        export_model(cfg, SavedWeights(run.checkpoints.whole(step)), run.assets, partial, final=out)
         partial.rename(out)
     except OSError as error:
         raise Refusal(f"Cannot export to {out}: {error}. Check the disk and its permissions.") from error

@@ -132,9 +132,14 @@ class Job:
             try:
                 self._record(run, composer, notes)
             except OSError as error:
-                shutil.rmtree(run.path, ignore_errors=True)
+                run.discard()
                 raise Refusal(f"Cannot set up {run.path}: {error}. Check the disk and its permissions.") from error
-            return attempt(run, self.data, lock)
+            try:
+                return attempt(run, self.data, lock)
+            except Refusal:  # some causes, such as weights that do not fit the model, show only in a worker
+                if not run.metrics.rows():
+                    run.discard()
+                raise
 
     def _record(self, run: RunFolder, composer: Composer, notes: dict[str, Any]) -> None:
         from manyhead.trainers.prepare import save_assets

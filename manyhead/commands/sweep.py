@@ -69,7 +69,13 @@ class Sweep:
         index = HydraConfig.get().job.num
         record = self.records[index]
         log.info("\nJob %d of %d: %s", index + 1, len(self.jobs), self._label(record))
-        outcome = self.jobs[index].launch(self.composer, sweep=str(self.folder), overrides=record["overrides"])
+        try:
+            outcome = self.jobs[index].launch(self.composer, sweep=str(self.folder), overrides=record["overrides"])
+        except Refusal as refusal:
+            log.error("Refused: %s", refusal)
+            record |= {"state": "refused", "cause": str(refusal)}
+            self._write()
+            return math.inf
 
         record |= {"state": Status.read(outcome.run).state, "folder": str(outcome.run.path)}
         if outcome.exit_code == 0:

@@ -3,8 +3,9 @@
 import errno
 import fcntl
 import re
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -114,6 +115,12 @@ class RunFolder:
 
     def config(self) -> Config:
         return from_values(self.values())
+
+    def discard(self) -> None:
+        """For a version that never took a step."""
+        with suppress(OSError):
+            self.checkpoints.root.resolve().rmdir()  # it may be on another disk
+        shutil.rmtree(self.path, ignore_errors=True)
 
     @contextmanager
     def locked(self) -> Iterator[int]:

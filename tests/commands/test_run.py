@@ -143,6 +143,7 @@ def test_refusals_are_listed_together_without_torch_or_a_folder(tmp_path):
         (["--multirn"], "Did you mean --multirun?"),
         (["resume", "nowhere"], "no manifest.json"),
         (["model.config.hiden_size=8"], "Did you mean hidden_size?"),
+        (["model.lora.targets=[q_prj]", "tracker=none"], "Did you mean q_proj?"),
         (["recipe=aquila", "sweep=aquila_lr_warmup"], "Add -m"),
         (["-m", "train.global_batch=8,9", "cluster.devices=2"], "train.global_batch=9 does not divide"),
         (["hardware=a100_ib", "env.CUDA_VISIBLE_DEVICES=''"], "rehearse=true"),
@@ -150,7 +151,7 @@ def test_refusals_are_listed_together_without_torch_or_a_folder(tmp_path):
 )
 def test_other_refusals_leave_no_run(tmp_path, arguments, message):
     assert message in manyhead(tmp_path, *arguments, code=2).err
-    assert not (tmp_path / "outputs/quickstart").exists()
+    assert list(tmp_path.glob("outputs/quickstart/*")) == []
 
 
 def test_looking_at_the_config(tmp_path):
