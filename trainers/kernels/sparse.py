@@ -1,0 +1,163 @@
+"""DeepSeek's sparse attention in plain PyTorch: the indexer's choice of keys, attention over them, and its loss.
+
+The queries are those of the last tokens that have keys, so query q sees the keys up to q + keys − queries. Where a row
+holds several documents, `starts`, [rows, queries], is the first key that each query sees.
+
+All three work in fp32 on one block of queries at a time, and form a block again in the backward pass, so their memory
+grows linearly with the length.
+"""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from manyhead.trainers.kernels.registry import kernel
+
+NO_KEY = -1
+BLOCK_QUERIES, BLOCK_ELEMENTS = 128, 2**26  # the most queries in a block, and elements in its largest tensor
+
+_without_saving = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
+
+
+@kernel
+def select_keys(query: Tensor, key: Tensor, weights: Tensor, count: int, starts: Tensor | None = None) -> Tensor:
+    """The places of each query's best keys, best first, and then NO_KEY: int32 [rows, queries, min(count, keys)].
+
+    `query` is [rows, queries, heads, size], `key` [rows, keys, size], and `weights` [rows, queries, heads].
+    Of keys with equal scores, which ReLU makes common, the earlier wins.
+    """
+    rows, queries, heads, _ = query.shape
+    query, key, weights = query.detach(), key.detach().float(), weights.detach()
+    chosen = query.new_full((rows, queries, min(count, key.size(1))), NO_KEY, dtype=torch.int32)
+    for end, (its_query, its_weights, its_starts, its_chosen) in _blocks(
+        key, heads * key.size(1), query, weights, starts, chosen
+    ):
+        candidates, visible = _keys_of_block(key, end, its_query.size(1), None, its_starts)
+        scores = _index_scores(its_query, candidates, its_weights) + 0.0  # a sort may tell −0 from 0
+        scores, places = scores.masked_fill(~visible, -math.inf).sort(descending=True, stable=True)
+        its_chosen[..., :end] = places[..., :count].masked_fill(scores[..., :count] == -math.inf, NO_KEY)
+    return chosen
+
+
+@kernel
+def sparse_attention(
+    query: Tensor,
+    query_rope: Tensor,
+    latent: Tensor,
+    key_rope: Tensor,
+    chosen: Tensor | None,
+    scale: float,
+    starts: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Latent attention in its absorbed form: all heads share one key, and its `latent` part is the value too.
+
+    Queries are [rows, queries, heads, size] and keys [rows, keys, size]. `chosen` comes from `select_keys`; with None,
+    each query attends to all that it sees. Returns the output, shaped as `query`, and the log-sum-exp of each head's
+    logits, fp32 [rows, queries, heads], which has no gradient.
+    """
+    key = torch.cat([latent, key_rope], dim=-1).float()
+    blocks = _blocks(key, _elements_per_query(query, key, chosen), query, query_rope, chosen, starts)
+    outputs, lses = zip(*(_without_saving(_attend, end, scale, key, *block) for end, block in blocks), strict=True)
+    return torch.cat(outputs, dim=1), torch.cat(lses, dim=1)
+
+
+@kernel
+def indexer_loss(
+    query: Tensor,
+    query_rope: Tensor,
+    latent: Tensor,
+    key_rope: Tensor,
+    lse: Tensor,
+    index_query: Tensor,
+    index_key: Tensor,
+    weights: Tensor,
+    chosen: Tensor | None,
+    scale: float,
+    starts: Tensor | None = None,
+    counted: Tensor | None = None,
+) -> Tensor:
+    """KL(attention's probabilities, averaged over its heads ‖ the softmax of the indexer's scores), in fp32.
+
+    It covers the keys that were attended to, and is summed over the queries, or over those where `counted`,
+    [rows, queries], is true. The arguments are those of the two functions above, with all of attention's heads.
+    Only `index_query`, `index_key` and `weights` get gradients.
+    """
+    key, index_key = torch.cat([latent, key_rope], dim=-1).detach().float(), index_key.float()
+    elements = max(_elements_per_query(query, key, chosen), _elements_per_query(index_query, index_key, chosen))
+    blocks = _blocks(key, elements, query.detach(), query_rope.detach(), lse, index_query, weights, chosen, starts)
+    losses = torch.cat([_without_saving(_diverge, end, scale, key, index_key, *block) for end, block in blocks], dim=1)
+    return (losses if counted is None else losses.where(counted, 0)).sum()
+
+
+def _attend(
+    end: int, scale: float, key: Tensor, query: Tensor, query_rope: Tensor, chosen: Tensor | None, starts: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    keys, visible = _keys_of_block(key, end, query.size(1), chosen, starts)
+    logits = _logits(query, query_rope, keys, visible, scale)
+    output = torch.einsum("rqhk,rqkd->rqhd", logits.softmax(dim=-1), keys[..., : query.size(-1)])
+    return output.to(query.dtype), logits.detach().logsumexp(dim=-1)
+
+
+def _diverge(
+    end: int,
+    scale: float,
+    key: Tensor,
+    index_key: Tensor,
+    query: Tensor,
+    query_rope: Tensor,
+    lse: Tensor,
+    index_query: Tensor,
+    weights: Tensor,
+    chosen: Tensor | None,
+    starts: Tensor | None,
+) -> Tensor:
+    keys, visible = _keys_of_block(key, end, query.size(1), chosen, starts)
+    target = (_logits(query, query_rope, keys, visible, scale) - lse[..., None]).exp().sum(dim=2)
+    target = target / target.sum(dim=-1, keepdim=True)
+    index_keys, _ = _keys_of_block(index_key, end, query.size(1), chosen, starts)
+    guess = _index_scores(index_query, index_keys, weights).masked_fill(~visible, -math.inf).log_softmax(dim=-1)
+    return F.kl_div(guess.masked_fill(~visible, 0), target, reduction="none").sum(dim=-1)
+
+
+def _logits(query: Tensor, query_rope: Tensor, keys: Tensor, visible: Tensor, scale: float) -> Tensor:
+    query = torch.cat([query, query_rope], dim=-1).float() * scale
+    return torch.einsum("rqhd,rqkd->rqhk", query, keys).masked_fill(~visible[:, :, None], -math.inf)
+
+
+def _index_scores(query: Tensor, keys: Tensor, weights: Tensor) -> Tensor:
+    by_head = torch.einsum("rqhd,rqkd->rqhk", query.float(), keys).relu()
+    return torch.einsum("rqh,rqhk->rqk", weights.float(), by_head)
+
+
+def _keys_of_block(
+    key: Tensor, end: int, queries: int, chosen: Tensor | None, starts: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """For the queries that end at this place: their keys, [rows, queries or 1, keys, size], and which each sees."""
+    if chosen is not None:
+        chosen = chosen[..., :end]  # the rest is NO_KEY
+        row_offsets = torch.arange(key.size(0), device=key.device)[:, None, None] * key.size(1)
+        keys = key.flatten(0, 1).index_select(0, (chosen.clamp(min=0) + row_offsets).flatten())
+        return keys.unflatten(0, chosen.shape), chosen != NO_KEY
+    places = torch.arange(end, device=key.device)
+    visible = (places <= places[-queries:, None])[None]
+    return key[:, None, :end], visible if starts is None else visible & (places >= starts[..., None])
+
+
+def _elements_per_query(query: Tensor, key: Tensor, chosen: Tensor | None) -> int:
+    heads = query.size(2)
+    return heads * key.size(1) if chosen is None else max(heads, key.size(-1)) * chosen.size(-1)
+
+
+def _blocks(key: Tensor, elements_per_query: int, query: Tensor, *others: Tensor | None) -> Iterator[tuple[int, tuple]]:
+    """Where each block of queries ends among the keys, and its part of each tensor."""
+    size = max(1, min(BLOCK_QUERIES, BLOCK_ELEMENTS // (len(key) * elements_per_query)))
+    queries, end = query.split(size, dim=1), key.size(1) - query.size(1)
+    parts = ([None] * len(queries) if tensor is None else tensor.split(size, dim=1) for tensor in others)
+    for block in zip(queries, *parts, strict=True):
+        end += block[0].size(1)
+        yield end, block
