@@ -28,8 +28,8 @@ class WeightMesh:
         stage, _, _, piece = _coordinates(ranks)
 
         def mesh(device_type: str, members: Tensor, *names: str) -> DeviceMesh:
-            its_groups = [groups[name] for name in names]
-            return DeviceMesh.from_group(its_groups, device_type, members.contiguous(), mesh_dim_names=names)
+            members = members.clone(memory_format=torch.contiguous_format)  # torch reads even the strides of size 1
+            return DeviceMesh.from_group([groups[name] for name in names], device_type, members, mesh_dim_names=names)
 
         self.split = groups["split"]
         if replicas > 1:
