@@ -1,18 +1,13 @@
 """What the fullest rank keeps under each layout, on CPU in fp32. Run `python -m benchmarks.layout_memory`."""
 
-import weakref
-from collections import Counter
 from typing import Any
 
-import numpy as np
-from torch import Tensor, nn
-from torch.autograd.graph import saved_tensors_hooks
+import yaml
 
-from manyhead.trainers.batches import collate
-from manyhead.trainers.data.sample import Sample
+from benchmarks.memory_probe import Probe
+from manyhead.conf.schema import Config
 from manyhead.trainers.engines.base import MODEL, MOMENTS
-from manyhead.trainers.engines.torch_engine import TorchEngine
-from manyhead.trainers.models.initial import InitialWeights
+from manyhead.trainers.models.config import completed
 from manyhead.trainers.models.weights import local_part
 from manyhead.trainers.world import World
 from tests.support.ranks import on_ranks
@@ -28,6 +23,21 @@ DENSE = {
     "num_attention_heads": 8,
     "num_key_value_heads": 4,
 }
+LATENT = {
+    **DENSE,
+    "num_key_value_heads": 8,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 16,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 32,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "n_group": 2,
+    "topk_group": 1,
+}
 MODELS = {
     "dense": DENSE,
     "moe": {
@@ -37,6 +47,11 @@ MODELS = {
         "num_local_experts": 8,
         "num_experts_per_tok": 2,
     },
+    "qwen3": {**DENSE, "model_type": "qwen3", "head_dim": 16, "tie_word_embeddings": True},
+    "mistral": {**DENSE, "model_type": "mistral", "sliding_window": 32},
+    "gpt2": {"model_type": "gpt2", "vocab_size": 256, "n_embd": 64, "n_layer": 4, "n_head": 8, "attn_pdrop": 0.0},
+    "v3": {**LATENT, "model_type": "deepseek_v3"},
+    "v32": {**LATENT, "model_type": "deepseek_v32", "index_n_heads": 4, "index_head_dim": 16, "index_topk": 32},
 }
 LAYOUTS = {  # by number of ranks
     1: [
@@ -58,46 +73,27 @@ LAYOUTS = {  # by number of ranks
 }
 
 
-class Activations:
-    """The peak of the bytes that autograd holds for the backward pass, weights aside. Views count once."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
-        self.holders: Counter[tuple[int, int]] = Counter()
-        self.peak = 0
-
-    def pack(self, tensor: Tensor) -> Tensor:
-        held, storage = tensor.detach(), tensor.untyped_storage()
-        if all(storage is not weight.untyped_storage() for weight in self.model.parameters()):
-            key = storage.data_ptr(), storage.nbytes()
-            self.holders[key] += 1
-            weakref.finalize(held, self.holders.subtract, [key])
-            self.peak = max(self.peak, sum(size for _, size in +self.holders))
-        return held
+def configured(ranks: int, layout: str) -> Config:
+    """`layout` is the name of a model, and then overrides."""
+    model, *overrides = layout.split()
+    settings: dict[str, Any] = {"cluster.devices": ranks, "train.seq_len": LENGTH}
+    settings |= {key: yaml.safe_load(value) for key, value in (override.split("=") for override in overrides)}
+    cfg = config(settings, MODELS[model])
+    cfg.model.config = completed({}, cfg.model.config, "model.config")
+    cfg.train.global_batch = MICRO_BATCHES * cfg.data_parallel_size
+    return cfg
 
 
 def measure(world: World, layouts: list[str]) -> dict[str, list[float]]:
-    """Bytes of weights, of Adam's moments and of activations."""
-    return {layout: world.max(*_bytes(world, *layout.split())) for layout in layouts}
+    """Bytes of the fp32 weights, of Adam's moments and of activations."""
+    return {layout: world.max(*_bytes(Probe(configured(world.size, layout), world))) for layout in layouts}
 
 
-def _bytes(world: World, model: str, *overrides: str) -> tuple[int, int, int]:
-    settings: dict[str, Any] = {"cluster.devices": world.size, "train.seq_len": LENGTH}
-    for key, value in (override.split("=") for override in overrides):
-        settings[key] = int(value) if value.isdigit() else value == "true" or value
-    cfg = config(settings, MODELS[model])
-    engine = TorchEngine(cfg, world)
-    engine.load_weights(InitialWeights(cfg))
-
-    rows = np.random.default_rng(engine.data_rank).integers(DENSE["vocab_size"], size=(MICRO_BATCHES, LENGTH))
-    batches = [collate([Sample(row, row, np.arange(LENGTH))], pack=False) for row in rows]
-    activations = Activations(engine.model.modules)
-    with saved_tensors_hooks(activations.pack, lambda held: held):
-        engine.forward_backward(batches, rows.size, 1.0)
-
-    sizes = {name: local_part(tensor).untyped_storage().nbytes() for name, tensor in engine.state().items()}
+def _bytes(probe: Probe) -> tuple[int, int, int]:
+    activations = probe.step(LENGTH).activations
+    sizes = {name: local_part(tensor).untyped_storage().nbytes() for name, tensor in probe.engine.state().items()}
     weights, moments = (sum(size for name, size in sizes.items() if name.startswith(kind)) for kind in (MODEL, MOMENTS))
-    return weights, moments, activations.peak
+    return weights, moments, activations
 
 
 def main() -> None:

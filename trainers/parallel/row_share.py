@@ -1,0 +1,73 @@
+"""How the ranks that share a row divide sparse attention.
+
+A context-parallel rank has some of the queries, and gathers all keys, which are narrow. Its tensor-parallel ranks
+split attention by heads. The indexer needs all heads at once, so they split it by tokens: each has its "own".
+"""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from manyhead.trainers.parallel.context.ring import Ring
+from manyhead.trainers.parallel.tensor import gather_sequence
+
+
+@dataclass(frozen=True)
+class Span:
+    """Queries that are neighbours in the row, and the keys up to the last of them: what a sparse kernel takes."""
+
+    among_queries: slice
+    end: int  # in the whole row
+    starts: Tensor | None  # [rows, queries]: where in the row each one's document starts
+
+    def queries(self, tensor: Tensor) -> Tensor:
+        return tensor[:, self.among_queries]
+
+    def keys(self, tensor: Tensor) -> Tensor:
+        return tensor[:, : self.end]
+
+    def choices(self, chosen: Tensor | None) -> Tensor | None:
+        return None if chosen is None else chosen[:, self.among_queries, : self.end]
+
+
+class RowShare:
+    def __init__(self, queries: int, documents: Tensor | None, ring: Ring, tensor: dist.ProcessGroup) -> None:
+        self.ring, self.tensor, self.length = ring, tensor, queries * ring.size
+        places = ring.places(ring.rank, self.length, torch.device("cpu"))
+        starts = None if documents is None else torch.searchsorted(documents, documents)
+        self.spans, self.own_spans = _spans(places, starts), _spans(self.own(places[None])[0], starts)
+
+    def own(self, by_query: Tensor) -> Tensor:
+        return by_query.chunk(self.tensor.size(), dim=1)[self.tensor.rank()]
+
+    def all_queries(self, own: Tensor) -> Tensor:
+        return gather_sequence(own, self.tensor) if self.tensor.size() > 1 else own
+
+    def all_heads(self, by_head: Tensor) -> Tensor:
+        """From this rank's heads of all queries to all heads of its own, with no gradient."""
+        if self.tensor.size() == 1:
+            return by_head.detach()
+        leaving = torch.stack(by_head.detach().chunk(self.tensor.size(), dim=1)).contiguous()
+        dist.all_to_all_single(arriving := torch.empty_like(leaving), leaving, group=self.tensor)
+        return torch.cat(arriving.unbind(), dim=2)
+
+    def whole_row(self, keys: Tensor) -> Tensor:
+        """Every context-parallel rank's, in the row's order. Their gradients go back to where they came from."""
+        if self.ring.size == 1:
+            return keys
+        places = torch.cat([self.ring.places(rank, self.length, torch.device("cpu")) for rank in range(self.ring.size)])
+        chunks = gather_sequence(keys, self.ring.group)
+        in_order = sorted(_spans(places, None), key=lambda span: span.end)
+        return torch.cat([span.queries(chunks) for span in in_order], dim=1)
+
+
+def _spans(places: Tensor, starts: Tensor | None) -> list[Span]:
+    jumps = ((places.diff() != 1).nonzero().flatten() + 1).tolist()
+    spans = []
+    for first, stop in pairwise([0, *jumps, len(places)]):
+        in_row = slice(int(places[first]), int(places[stop - 1]) + 1)
+        spans.append(Span(slice(first, stop), in_row.stop, None if starts is None else starts[:, in_row]))
+    return spans
