@@ -11,6 +11,8 @@ class Family:
 
     by_head: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")  # the projections whose outputs are attention's heads
     router: Literal["softmax", "sigmoid"] | None = None  # what turns a router's logits into scores, in an MoE
+    router_bias: bool = False  # whether a bias, which has no gradient, steers the router's choices
+    sparse: bool = False  # whether an indexer selects attention's keys, as in DeepSeek-V3.2, which has MTP too
 
 
 LATENT_HEADS = ("q_proj", "q_b_proj", "kv_b_proj")
@@ -25,14 +27,19 @@ FAMILIES = {
     "qwen3": Family(),
     "qwen3_moe": Family(router="softmax"),
     "deepseek_v2": Family(LATENT_HEADS, router="softmax"),
-    "deepseek_v3": Family(LATENT_HEADS, router="sigmoid"),
+    "deepseek_v3": Family(LATENT_HEADS, router="sigmoid", router_bias=True),
+    "deepseek_v32": Family(LATENT_HEADS, router="sigmoid", router_bias=True, sparse=True),
 }
 
 # Their released checkpoints carry code of their own, but have Llama's tensor names and arithmetic.
 LLAMA_ALIASES = {"aquila", "skywork"}
 
 # These keep packed samples apart, given positions that restart. A test checks each one for leakage.
-PACKABLE = {"llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "deepseek_v2", "deepseek_v3"}
+PACKABLE = set(FAMILIES)
+
+
+def is_sparse(fields: Mapping[str, Any]) -> bool:
+    return FAMILIES.get(fields.get("model_type", ""), Family()).sparse
 
 
 def expert_count(fields: Mapping[str, Any]) -> int | None:

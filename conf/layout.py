@@ -13,7 +13,7 @@ class Parallelism(Section):
     engine: Literal["torch", "deepspeed"] = "torch"
     tp: Size = 1  # tensor parallelism: splits heads, MLP widths, the vocabulary and, between them, the sequence
     pp: Size = 1  # pipeline parallelism: splits the layers
-    cp: Size = 1  # context parallelism: splits the sequence, with ring attention
+    cp: Size = 1  # context parallelism: splits the sequence, with ring attention or gathered keys
     ep: Size = 1  # expert parallelism: splits the experts over ranks that the other degrees already count
     layers_per_stage: Size | None = None  # at most; a pipeline rank that gets several stages interleaves them
     zero: Literal[0, 1, 2, 3] = 0  # what data parallelism shards: nothing, the optimizer, gradients too, weights too

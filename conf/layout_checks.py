@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice, product
 
-from manyhead.conf.families import FAMILIES, PACKABLE, expert_count
+from manyhead.conf.families import FAMILIES, PACKABLE, expert_count, is_sparse
 from manyhead.conf.layout import Parallelism
 from manyhead.conf.schema import Config
 
 DEGREES = ("tp", "pp", "cp", "ep")
+# Sparse attention reads kv_b_proj's weight and never calls it, and the language loss does not reach the indexer.
+NOT_ADAPTABLE_IF_SPARSE = ("all-linear", "kv_b_proj", "wq_b", "wk", "weights_proj")
 
 
 def layout_problems(cfg: Config) -> Iterator[str]:
@@ -18,6 +20,8 @@ def layout_problems(cfg: Config) -> Iterator[str]:
     `cluster.devices` is known. `train.micro_batch` may be None, and the batch may not divide.
     """
     yield from _unsupported_settings(cfg)
+    yield from _objective_problems(cfg)
+    yield from _sparse_attention_problems(cfg)
     yield from _idle_settings(cfg)
     yield from _packing_problems(cfg)
     if problems := list(_degree_problems(cfg)):
@@ -50,22 +54,46 @@ def default_micro_batch(cfg: Config) -> int:
 
 
 def packs_by_default(cfg: Config) -> bool:
-    """Ring attention keeps packed samples apart too, but gives up its fused kernel to do so."""
-    return cfg.model.config.get("model_type") in PACKABLE and cfg.parallelism.cp == 1
+    """Ring attention keeps packed samples apart too, but gives up its fused kernel to do so. So does the indexer."""
+    fields = cfg.model.config
+    return fields.get("model_type") in PACKABLE and cfg.parallelism.cp == 1 and not is_sparse(fields)
 
 
 def _unsupported_settings(cfg: Config) -> Iterator[str]:
-    layout, train, model_type = cfg.parallelism, cfg.train, cfg.model.config.get("model_type")
-    if layout.engine == "torch" and layout.offload == "optimizer":
-        yield "The torch engine offloads weights and optimizer together. Set parallelism.offload=all."
+    train, model_type = cfg.train, cfg.model.config.get("model_type")
     if train.offload_attention and (lack := _why_not_splittable(cfg)):
         yield f"train.offload_attention {lack}. Set it to false."
-    if cfg.model.balance_loss and (lack := _why_not_splittable(cfg) or _why_no_experts(cfg)):
-        yield f"model.balance_loss {lack}. Set it to 0."
     if train.recompute == "mlp" and model_type and model_type not in FAMILIES:
         yield f"train.recompute=mlp does not know the MLP of a {model_type} model. Set train.recompute=layer."
     if train.recompute == "mlp" and cfg.model.config.get("router_jitter_noise"):
         yield "router_jitter_noise overwrites the input that train.recompute=mlp needs. Set train.recompute=layer."
+
+
+def _objective_problems(cfg: Config) -> Iterator[str]:
+    model = cfg.model
+    if model.balance_loss and (lack := _why_not_splittable(cfg) or _why_no_experts(cfg)):
+        yield f"model.balance_loss {lack}. Set it to 0."
+    if model.bias_update and (lack := _why_not_with(cfg, "router_bias") or _why_no_experts(cfg)):
+        yield f"model.bias_update {lack}. Set it to 0."
+    if model.indexer.stage and (lack := _why_not_with(cfg, "sparse")):
+        yield f"model.indexer.stage {lack}. Set it to null."
+    if model.mtp.depth and (lack := _why_not_with(cfg, "sparse")):
+        yield f"model.mtp.depth {lack}. Set it to 0."
+    if model.mtp.depth >= cfg.train.seq_len:
+        yield f"model.mtp.depth={model.mtp.depth} leaves nothing to predict in {cfg.train.seq_len} tokens. Lower it."
+
+
+def _sparse_attention_problems(cfg: Config) -> Iterator[str]:
+    model = cfg.model
+    if not is_sparse(model.config):
+        return
+    if cfg.parallelism.engine != "torch":
+        yield f"Only the torch engine has {model.config['model_type']}'s sparse attention. Use parallelism=fsdp."
+    if model.config.get("attention_dropout"):
+        yield "Sparse attention has no dropout. Set the model's attention_dropout to 0."
+    for target in model.lora.targets if model.lora else ():
+        if target.endswith(NOT_ADAPTABLE_IF_SPARSE):
+            yield f"model.lora.targets: sparse attention cannot adapt {target}. Try q_b_proj and o_proj."
 
 
 def _idle_settings(cfg: Config) -> Iterator[str]:
@@ -170,18 +198,28 @@ def _why_not_splittable(cfg: Config) -> str | None:
     return None
 
 
+def _why_not_with(cfg: Config, feature: str) -> str | None:
+    """For a setting that needs this field of its `Family`, and changes weights that an adapter does not hold."""
+    able = [name for name, family in FAMILIES.items() if getattr(family, feature)]
+    if (model_type := cfg.model.config.get("model_type")) and model_type not in able:
+        return f"needs {' or '.join(able)}, and the model is {model_type}"
+    return "does not work with model.lora" if cfg.model.lora else _why_not_splittable(cfg)
+
+
 def _why_no_experts(cfg: Config) -> str | None:
     fields = cfg.model.config
     family, layers = FAMILIES.get(fields.get("model_type", "")), fields.get("num_hidden_layers")
     if family and not family.router:
         return f"needs experts, and a {fields['model_type']} model has none"
-    if layers and not any(_has_experts(cfg, layer) for layer in range(layers)):
+    if layers and not cfg.model.mtp.depth and not any(_has_experts(cfg, layer) for layer in range(layers)):
         return "needs experts, and every layer of this model is dense"
     return None
 
 
 def _has_experts(cfg: Config, layer: int) -> bool:
     fields = cfg.model.config
+    if kinds := fields.get("mlp_layer_types"):
+        return "sparse" in kinds[layer : layer + 1]
     return (
         layer >= (fields.get("first_k_dense_replace") or 0)
         and layer not in (fields.get("mlp_only_layers") or ())

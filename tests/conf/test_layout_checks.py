@@ -87,7 +87,6 @@ def test_the_first_offer_changes_the_least():
     ("overrides", "cause"),
     [
         ("replicas=2", "needs sharding"),
-        ("offload=optimizer", "offload=all"),
         ("layers_per_stage=2", "needs a pipeline"),
         ("train.recompute_layers=2", "needs train.recompute="),
         ("train.recompute=layer train.offload_attention=true", "nothing to offload"),

@@ -11,9 +11,12 @@ from torch import Tensor
 
 from manyhead.conf.schema import Config
 from manyhead.trainers.batches import Batch
-from manyhead.trainers.engines.base import MODEL, MOMENTS, Engine, adamw_arguments
+from manyhead.trainers.engines.base import MODEL, MOMENTS, Engine
+from manyhead.trainers.models.deepseek_v32.start import with_mtp
 from manyhead.trainers.models.weights import Weights, fill, local_part
+from manyhead.trainers.parallel.adam import build_adamw
 from manyhead.trainers.parallel.model import ParallelModel
+from manyhead.trainers.parallel.objectives import Objectives, exact_sum
 from manyhead.trainers.parallel.parts import complete_gradients
 from manyhead.trainers.parallel.piece import Piece
 from manyhead.trainers.parallel.pipeline.stage import Stage
@@ -29,29 +32,20 @@ class TorchEngine(Engine):
         self.model = ParallelModel(cfg, world.accelerator)
         self.data_rank = self.model.meshes.data_rank
         self.trained = {name: part for name, part in self.model.parts.items() if part.weight.requires_grad}
-        self.optimizer = _adamw(cfg, self.model)
+        self.optimizer = build_adamw(cfg, self.model.modules, world.accelerator)
 
     def load_weights(self, weights: Weights) -> None:
-        fill(self._weights(), weights)
+        fill(self._weights(), with_mtp(self.cfg, weights))
 
     def forward_backward(self, batches: Sequence[Batch], tokens: int, loss_scale: float) -> dict[str, Any]:
-        model, routing, zero = self.model, self.model.routing, self.cfg.parallelism.zero
-        losses: list[Tensor] = []
-
-        def forward(stage: Stage, piece: Piece, hidden: Tensor | None) -> list[Tensor]:
-            with routing.watch() as decisions:
-                output = stage(piece, hidden)
-            if stage.is_last:
-                losses.append(output.detach())
-                output = output * (loss_scale / tokens)
-            return [output, *(loss * loss_scale for loss in routing.account(decisions, piece) if loss.requires_grad)]
-
+        model, zero = self.model, self.cfg.parallelism.zero
+        pieces = [model.piece_of(batch) for batch in batches]
+        objectives = Objectives(self.cfg, self.world, model.routing, pieces, tokens, loss_scale)
         model.modules.train()
-        routing.begin_step()
         begin_step(model.stages, zero)
-        model.pipeline.train([model.piece_of(batch) for batch in batches], forward, partial(begin_backward, zero=zero))
+        model.pipeline.train(pieces, objectives.forward, partial(begin_backward, zero=zero))
         complete_gradients(list(self.trained.values()), model.meshes)
-        return {"loss": self._over_all_ranks(losses) / tokens, **routing.end_step()}
+        return objectives.end_step()
 
     def update(self, lr: float, loss_scale: float) -> float:
         parts = [part for part in self.trained.values() if part.weight.grad is not None]
@@ -67,6 +61,7 @@ class TorchEngine(Engine):
             for group in self.optimizer.param_groups:
                 group["lr"] = lr
             self.optimizer.step()
+            self.model.routing.update_biases()
         self.discard_gradients()
         return norm
 
@@ -80,7 +75,7 @@ class TorchEngine(Engine):
         def forward(stage: Stage, piece: Piece, hidden: Tensor | None) -> list[Tensor]:
             output = stage(piece, hidden)
             if stage.is_last:
-                losses.append(output)
+                losses.append(output[0])
             return [output]
 
         self.model.modules.eval()
@@ -88,7 +83,7 @@ class TorchEngine(Engine):
         while some := list(islice(pieces, EVALUATION_ROUND)):
             self.model.pipeline.evaluate(some, forward)
         free_gathered_weights(self.model.stages)
-        return self._over_all_ranks(losses)
+        return self.world.sum(exact_sum(losses))[0] / self.cfg.parallelism.tp  # whose ranks all have the same losses
 
     def state(self) -> dict[str, Tensor]:
         state = {MODEL + name: weight for name, weight in self._weights().items()}
@@ -108,22 +103,3 @@ class TorchEngine(Engine):
 
     def _weights(self) -> dict[str, Tensor]:
         return {name: part.in_whole(part.weight) for name, part in self.model.parts.items()} | self.model.buffers
-
-    def _over_all_ranks(self, losses: list[Tensor]) -> float:
-        mine = math.fsum(torch.stack(losses).tolist()) if losses else 0.0
-        return self.world.sum(mine)[0] / self.cfg.parallelism.tp  # tensor-parallel ranks all have the same losses
-
-
-def _adamw(cfg: Config, model: ParallelModel) -> torch.optim.AdamW:
-    arguments = adamw_arguments(cfg.optim, model.modules)
-    arguments["params"] = [  # one fused step covers one mesh, and the experts may have their own
-        group | {"params": [weight for weight in group["params"] if weight.device_mesh == mesh]}
-        for group in arguments["params"]
-        for mesh in dict.fromkeys(weight.device_mesh for weight in group["params"])
-    ]
-    optimizer = torch.optim.AdamW(**arguments, fused=True)
-    for group in optimizer.param_groups:  # Adam would wait for its first step, but a checkpoint needs a place
-        for weight in group["params"]:
-            moments = {moment: torch.zeros_like(weight) for moment in MOMENTS}
-            optimizer.state[weight] = {"step": torch.zeros((), device=local_part(weight).device), **moments}
-    return optimizer

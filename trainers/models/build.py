@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from manyhead.conf.errors import Refusal
-from manyhead.conf.schema import Config
+from manyhead.conf.families import is_sparse
+from manyhead.conf.schema import Config, Indexer
 from manyhead.trainers.models.lora import add_adapters
 from manyhead.trainers.models.skeleton import skeleton
 
@@ -17,14 +18,24 @@ BIDIRECTIONAL = {"cpmant", "xlm", "xlnet"}
 
 def build_model(cfg: Config) -> Any:
     """The model to train: parameters on the meta device, and buffers, such as rotary frequencies, with their values."""
-    model = skeleton(cfg.model.config)
+    model = skeleton(cfg.model.config, cfg.model.mtp.depth)
     _refuse_unless_causal(model.config, "model.overrides" if cfg.model.pretrained else "model.config")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(cfg.train.seed)
         model.initialize_weights()
     if cfg.model.lora:
         add_adapters(model, cfg.model.lora)
+    if is_sparse(cfg.model.config):
+        _freeze_for_stage(model, cfg.model.indexer)
     return model
+
+
+def _freeze_for_stage(model: Any, indexer: Indexer) -> None:
+    if indexer.stage == "dense":
+        model.requires_grad_(False)
+        model.enable_input_require_grads()  # FSDP frees a layer's weights when the backward pass leaves its input
+    for layer in model.model.layers:
+        layer.self_attn.indexer.requires_grad_(indexer.stage is not None)
 
 
 def _refuse_unless_causal(config: Any, key: str) -> None:

@@ -30,11 +30,21 @@ def pretrained_fields(folder: Path) -> dict[str, Any]:
         raise Refusal(f"Cannot read {folder}/config.json: {error}. Give a Hugging Face model's folder.") from error
     if not isinstance(fields, dict) or "model_type" not in fields:
         raise Refusal(f"{folder}/config.json names no model_type. Convert the model to the Hugging Face format.")
-    if fields.get("quantization_config"):
-        raise Refusal(f"The weights in {folder} are quantised, which cannot be trained. Give the unquantised model.")
+    if fields.get("quantization_config") and not fp8_block(fields):
+        raise Refusal(
+            f"The weights in {folder} are quantised, and not as block-scaled FP8, which alone can be read. "
+            "Give the unquantised model."
+        )
+    fields.pop("quantization_config", None)  # the weights are dequantised as they are read
     if fields["model_type"] in LLAMA_ALIASES:
         fields["model_type"] = "llama"
     return fields
+
+
+def fp8_block(fields: dict[str, Any]) -> list[int] | None:
+    """The rows and columns that share one scale, in a checkpoint of block-scaled FP8 weights."""
+    method = fields.get("quantization_config")
+    return method.get("weight_block_size") if isinstance(method, dict) and method.get("quant_method") == "fp8" else None
 
 
 def completed(base: dict[str, Any], changes: dict[str, Any], key: str) -> dict[str, Any]:

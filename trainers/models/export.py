@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from manyhead.conf.families import is_sparse
 from manyhead.conf.schema import Config, known
 from manyhead.records.files import write_json
 from manyhead.trainers.accelerator import DTYPES, GIB
 from manyhead.trainers.models.build import first_names, named_weights
+from manyhead.trainers.models.deepseek_v32.released import copies_to_write
 from manyhead.trainers.models.lora import Adapters, StockWeights
 from manyhead.trainers.models.naming import released
 from manyhead.trainers.models.skeleton import skeleton
@@ -30,7 +32,7 @@ def export_model(
 
     `final` is what `folder` will be renamed to, which an adapter that brings its own base must know.
     """
-    model = skeleton(cfg.model.config)
+    model = skeleton(cfg.model.config, cfg.model.mtp.depth)
     folder.mkdir(parents=True, exist_ok=True)
     if not share.start:
         shutil.copytree(assets, folder, dirs_exist_ok=True)
@@ -53,7 +55,9 @@ def export_model(
 
 
 def _write_model(cfg: Config, model: Any, weights: Weights, folder: Path, share: slice) -> None:
-    blanks = {name: _blank(cfg, weight) for name, weight in named_weights(model).items()}
+    held, first = named_weights(model), first_names(model)
+    sources = {name: name for name in held} | {name: first[other] for name, other in copies_to_write(model).items()}
+    blanks = {name: _blank(cfg, held[source]) for name, source in sources.items()}
     shards = _shards(_modules(blanks), cfg.export.shard_gib * GIB)
     names = [f"model-{index:05}-of-{len(shards):05}.safetensors" for index in range(1, len(shards) + 1)]
     files = dict(zip(names if len(names) > 1 else ["model.safetensors"], shards, strict=True))
@@ -61,10 +65,12 @@ def _write_model(cfg: Config, model: Any, weights: Weights, folder: Path, share:
 
     folder.mkdir(exist_ok=True)
     for file in list(files)[share]:
-        modules = (released(model, {name: weights.read(name) for name in module}) for module in files[file])
+        modules = (released(model, {name: weights.read(sources[name]) for name in module}) for module in files[file])
         stream_safetensors(folder / file, layouts[file], modules)
     if not share.start:
         model.config.dtype, model.config.architectures = DTYPES[known(cfg.export.dtype)], [type(model).__name__]
+        if is_sparse(cfg.model.config):
+            model.config.num_nextn_predict_layers = cfg.model.mtp.depth
         model.config.save_pretrained(folder)
         if len(layouts) > 1:
             _write_index(layouts, folder)

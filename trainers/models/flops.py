@@ -1,36 +1,57 @@
 """Floating-point operations of a step, counted as Megatron-LM 0.8 does: see docs/run-folder.md."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
+from manyhead.conf.families import is_sparse
 from manyhead.trainers.models.build import decoder_layers
+from manyhead.trainers.models.deepseek_v32.mtp import mtp_layers
 from manyhead.trainers.models.skeleton import skeleton
 
 ROUTERS = ("gate.weight", "router.weight")
+FORWARD, BACKWARD = 2, 4  # operations for each product of two numbers in the forward pass
 
 
 class FlopCounter:
-    def __init__(self, fields: dict[str, Any]) -> None:
-        model = skeleton(fields)
-        config = model.config.get_text_config()
-        self.parameters = sum(weight.numel() for weight in model.parameters())
+    def __init__(self, fields: dict[str, Any], indexer_stage: str | None = None, mtp_depth: int = 0) -> None:
+        """`parameters` leaves the MTP modules out."""
+        model = skeleton(fields, mtp_depth)
+        config, layers = model.config.get_text_config(), decoder_layers(model)
+        self.parameters = _size(model) - sum(_size(layer) for layer in mtp_layers(model))
 
-        active = float(model.get_output_embeddings().weight.numel())
-        layers = decoder_layers(model)
+        active = float(model.get_output_embeddings().weight.numel()) * (1 + mtp_depth)
+        indexers = 0
         for layer in layers:
             for name, weight in layer.named_parameters():
                 if weight.ndim == 3 and "experts" in name:
                     active += weight[0].numel() * getattr(config, "num_experts_per_tok", len(weight))
+                elif weight.ndim > 1 and is_sparse(fields) and ".indexer." in name:
+                    indexers += weight.numel()
                 elif weight.ndim > 1 and not name.endswith(ROUTERS):
                     active += weight.numel()
-        self.per_token = 6 * active
         attending = [index for index, layer in enumerate(layers) if _has_attention(layer)]
         configs = config.per_layer_config if config.is_heterogeneous else [config] * len(layers)
-        self.per_pair = 6 * sum(_attention_width(configs[index]) for index in attending)
+        index_width = len(layers) * config.index_n_heads * config.index_head_dim if is_sparse(fields) else 0
+
+        model_cost = FORWARD if indexer_stage == "dense" else FORWARD + BACKWARD
+        indexer_backward = BACKWARD if indexer_stage else 0
+        self.per_token = model_cost * active + (FORWARD + indexer_backward) * indexers
+        self.per_pair = FORWARD * index_width
+        self.per_attended_pair = model_cost * sum(_attention_width(configs[index]) for index in attending)
+        self.per_attended_pair += indexer_backward * index_width
+        self.most_keys = config.index_topk if is_sparse(fields) and indexer_stage != "dense" else math.inf
 
     def count(self, lengths: Iterable[int]) -> float:
-        """Forward and backward, for samples of these lengths. Every query is counted against every key."""
-        return sum(length * self.per_token + length * length * self.per_pair for length in lengths)
+        """For samples of these lengths. Every query is counted against every key, or against those that it selects."""
+        return sum(
+            length * (self.per_token + length * self.per_pair + min(length, self.most_keys) * self.per_attended_pair)
+            for length in lengths
+        )
+
+
+def _size(module: Any) -> int:
+    return sum(weight.numel() for weight in module.parameters())
 
 
 def _has_attention(layer: Any) -> bool:

@@ -41,7 +41,7 @@ class Operation:
 class InitialWeights:
     def __init__(self, cfg: Config) -> None:
         self.seed, self.init = cfg.train.seed, cfg.model.init
-        model = skeleton(cfg.model.config)
+        model = skeleton(cfg.model.config, cfg.model.mtp.depth)
         self.shapes = {name: weight.shape for name, weight in model.named_parameters()}
         with _Recorder(model) as recorder, patch.dict(TORCH_INIT_FUNCTIONS, recorder.stand_ins()):
             _initialize(model)
@@ -85,7 +85,7 @@ class InitialWeights:
 
     def _draw_whole(self, cfg: Config, names: set[str]) -> dict[str, Tensor]:
         """Buffers, and the few small parameters, such as Mamba's time steps, that are computed and not drawn."""
-        model = skeleton(cfg.model.config)
+        model = skeleton(cfg.model.config, cfg.model.mtp.depth)
         whole = {name: model.get_parameter(name) for name in names}
         for weight in whole.values():
             torch.utils.swap_tensors(weight, nn.Parameter(torch.full(weight.shape, math.nan), requires_grad=False))

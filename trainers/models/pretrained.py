@@ -1,63 +1,52 @@
 """Weights from a Hugging Face folder. No code in it is run, and no weight is ever left random."""
 
 import re
-from functools import lru_cache
 from pathlib import Path
-from pickle import UnpicklingError
 from typing import Any
-from zipfile import is_zipfile
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from manyhead.conf.errors import Refusal, refuse_any
+from manyhead.conf.families import is_sparse
 from manyhead.trainers.models.build import first_names, named_weights
-from manyhead.trainers.models.folder import weight_files
+from manyhead.trainers.models.config import pretrained_fields
+from manyhead.trainers.models.deepseek_v32.released import keys_to_read
 from manyhead.trainers.models.naming import Origin, origins
 from manyhead.trainers.models.skeleton import skeleton
+from manyhead.trainers.models.stored import StoredTensors
 
 # Older checkpoints store what the model now computes.
 DERIVED = [r"rotary_emb\.inv_freq$", r"\.(attn|attention)\.(masked_)?bias$"]
-PLAIN_DTYPES = {torch.float64, torch.float32, torch.bfloat16, torch.float16}
 
 
 class PretrainedWeights:
-    def __init__(self, folder: Path, fields: dict[str, Any]) -> None:
-        self.open = lru_cache(maxsize=4)(_open)
-        self.files: dict[str, Path] = {}
-        self.shapes: dict[str, list[int]] = {}
-        for file in weight_files(folder):
-            for key, stored in self.open(file).items():
-                self.files[key] = file
-                self.shapes[key] = list(stored.shape) if isinstance(stored, Tensor) else stored.get_shape()
+    def __init__(self, folder: Path, fields: dict[str, Any], mtp_depth: int = 0) -> None:
+        self.folder, self.stored = folder, StoredTensors(folder)
+        self.keys = {key: key for key in self.stored.shapes}  # by the name that a checkpoint of this very model has
+        if is_sparse(fields):
+            layers = fields["num_hidden_layers"]
+            stored_layers = pretrained_fields(folder).get("num_hidden_layers", layers)
+            self.keys = keys_to_read(self.keys, stored_layers, layers, mtp_depth)
 
-        model = skeleton(fields)
+        model = skeleton(fields, mtp_depth)
         self.origins: dict[str, tuple[Origin, str]] = {}
         found: dict[str, torch.Size] = {}
-        for origin in origins(model, self.files):
+        for origin in origins(model, self.keys):
             for name, blank in self._blanks(origin, folder).items():
                 self.origins[name], found[name] = (origin, name), blank.shape
         self._take_tied_names(model, found)
         refuse_any(_mismatches(model, found, folder))
         for name, _ in model.named_parameters():
-            self._refuse_quantised(self.origins[name][0].stored_names()[0])
+            self.stored.refuse_quantised(self.keys[self.origins[name][0].stored_names()[0]])
 
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
         origin, made_as = self.origins[name]
-        return origin.assemble(self._stored, rows)[made_as]
-
-    def _stored(self, key: str, rows: slice) -> Tensor:
-        stored = self.open(self.files[key])[key]
-        return stored[rows] if self.shapes[key] else stored[...]
-
-    def _refuse_quantised(self, key: str) -> None:
-        if (dtype := self._stored(key, slice(1)).dtype) not in PLAIN_DTYPES:
-            raise Refusal(f"{key} in {self.files[key]} is quantised, as {dtype}. Give the unquantised model.")
+        return origin.assemble(lambda key, rows: self.stored.read(self.keys[key], rows), rows)[made_as]
 
     def _blanks(self, origin: Origin, folder: Path) -> dict[str, Tensor]:
         try:
-            return origin.assemble(lambda key, _: torch.empty(self.shapes[key], device="meta"))
+            return origin.assemble(lambda key, _: torch.empty(self.stored.shapes[self.keys[key]], device="meta"))
         except (RuntimeError, ValueError) as error:
             raise Refusal(f"The parts of {origin.name} in {folder} do not fit together: {error}") from error
 
@@ -73,23 +62,6 @@ class PretrainedWeights:
                     f"The config ties {name} to {first}, but the checkpoint holds different values for them. "
                     "Set model.overrides.tie_word_embeddings=false."
                 )
-
-
-def _open(file: Path) -> dict[str, Any]:
-    """Memory-mapped tensors, or slices that behave like them."""
-    try:
-        if file.suffix != ".safetensors":
-            can_be_mapped = is_zipfile(file)  # as all are since torch 1.6
-            return torch.load(file, map_location="cpu", mmap=can_be_mapped, weights_only=True)
-        stored = safe_open(file, "pt")
-        return {key: stored.get_slice(key) for key in stored.keys()}  # noqa: SIM118 (it is no dict)
-    except UnpicklingError as error:
-        raise Refusal(
-            f"{file} is damaged, or holds objects whose loading would run code. Copy it again, or give safetensors."
-        ) from error
-    except Exception as error:  # each format's reader has errors of its own
-        cause = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
-        raise Refusal(f"Cannot read {file} as plain weights: {cause}. Copy or download it again.") from error
 
 
 def _mismatches(model: Any, found: dict[str, torch.Size], folder: Path) -> list[str]:

@@ -37,8 +37,9 @@ class WeightMesh:
         else:
             self.fsdp = mesh(device_type, ranks[stage, 0, :, piece], "shard")
         # In the order of the cuts, so that plain Shard placements describe a shard of a slice.
-        home = device_type if layout.offload == "none" else "cpu"
-        self.stored = mesh(home, ranks[stage].mT, "replicate", "split", "shard")
+        self.stored, self.stored_on_host = (
+            mesh(home, ranks[stage].mT, "replicate", "split", "shard") for home in (device_type, "cpu")
+        )
 
 
 class Meshes:

@@ -10,8 +10,10 @@ from manyhead.conf.families import FAMILIES, Family
 from manyhead.conf.schema import Config
 from manyhead.trainers.accelerator import DTYPES, Accelerator
 from manyhead.trainers.batches import Batch
+from manyhead.trainers.kernels.modules import apply_kernels
 from manyhead.trainers.loss import cross_entropy
 from manyhead.trainers.models.build import build_model, decoder_layers
+from manyhead.trainers.models.deepseek_v32.attention import apply_sparse_attention
 from manyhead.trainers.parallel.attention import apply_attention
 from manyhead.trainers.parallel.context.ring import Ring
 from manyhead.trainers.parallel.expert.dispatch import apply_expert_parallelism
@@ -38,6 +40,11 @@ class ParallelModel:
         inventory = Inventory(self.stock)
 
         family = FAMILIES.get(cfg.model.config["model_type"])
+        if family and family.sparse:
+            apply_sparse_attention(self.stock, cfg.model.indexer, self.meshes.tensor)
+        elif family:
+            apply_attention(self.stock)
+        apply_kernels(self.stock)
         stages: dict[int, Stage] = self._split(self.stock, family) if family else {0: WholeModel(self.stock)}
         self.stages = list(stages.values())
         layers = [layer for stage in self.stages for layer in stage.layers]
@@ -51,21 +58,21 @@ class ParallelModel:
         self.modules = nn.ModuleList(self.stages)
         self.parts, self.buffers = inventory.held_by(self.modules, self.meshes)
         self.pipeline = Pipeline(stages, self.meshes.pipeline, self._blank_hidden_states)
-        self.routing = Routing(cfg, decoder_layers(self.stock), self.meshes.sequence, self.device)
+        self.routing = Routing(cfg, decoder_layers(self.stock), layers, self.meshes.sequence, self.device)
 
     def piece_of(self, batch: Batch) -> Piece:
-        return cut_piece(batch.padded(self.cfg.parallelism.length_multiple), self.ring, self.meshes.tensor)
+        whole = batch.padded(self.cfg.parallelism.length_multiple)
+        return cut_piece(whole, self.ring, self.meshes.tensor, self.cfg.model.mtp.depth)
 
     def _split(self, model: Any, family: Family) -> dict[int, Stage]:
         layout, meshes = self.cfg.parallelism, self.meshes
         loss: Loss = cross_entropy
-        apply_attention(model)
         if layout.tp > 1:
             apply_tensor_parallelism(model, family, meshes.tensor)
             loss = partial(split_cross_entropy, vocabulary=model.config.vocab_size, group=meshes.tensor)
         apply_expert_parallelism(model.model.layers, meshes.experts.split)
 
-        ranges = layout.stages(len(model.model.layers))
+        ranges = layout.stages(model.config.num_hidden_layers)
         return {
             index: LayerRange(model, ranges[index], index == 0, index == len(ranges) - 1, self.ring, loss)
             for index in range(meshes.pipeline.rank(), len(ranges), layout.pp)

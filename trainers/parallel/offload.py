@@ -78,7 +78,7 @@ class _Offload:
             parcel.send()
         return outputs
 
-    def arrange_return(self, layer: nn.Module, inputs: Any, output: Tensor) -> None:
+    def arrange_return(self, layer: nn.Module, inputs: Any, output: Tensor | tuple[Tensor, ...]) -> None:
         parcels, self.sent = self.sent, []
 
         def fetch(gradient: Tensor) -> None:
@@ -86,7 +86,7 @@ class _Offload:
                 parcels.pop().fetch()
 
         if parcels:
-            output.register_hook(fetch)
+            (output[0] if isinstance(output, tuple) else output).register_hook(fetch)
 
 
 def _address(tensor: Tensor) -> int:

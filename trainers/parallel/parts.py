@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from manyhead.trainers.models.build import named_weights
+from manyhead.trainers.models.deepseek_v32.mtp import EMBEDDING, mtp_layers
 from manyhead.trainers.models.weights import local_part
 from manyhead.trainers.parallel.mesh import Meshes, WeightMesh
 
@@ -18,7 +19,7 @@ class Part:
     weight: DTensor  # FSDP's shard of a slice, which FSDP takes for a whole weight
     shape: torch.Size  # in the stock model
     mesh: WeightMesh
-    at_both_ends: bool  # a tied embedding, of which a pipeline's first and last ranks each hold a copy
+    at_both_ends: bool  # an embedding that the head or MTP shares, so that both ends of a pipeline hold a copy
 
     @property
     def split_dim(self) -> int | None:
@@ -33,7 +34,8 @@ class Part:
     def in_whole(self, tensor: Tensor) -> DTensor:
         """A view of the weight, or of its gradient or moment, that has the stock model's shape."""
         local, stride = local_part(tensor.detach()), torch.empty(self.shape, device="meta").stride()
-        return DTensor.from_local(local, self.mesh.stored, self._placements, shape=self.shape, stride=stride)
+        mesh = self.mesh.stored_on_host if local.is_cpu else self.mesh.stored
+        return DTensor.from_local(local, mesh, self._placements, shape=self.shape, stride=stride)
 
     @property
     def _placements(self) -> list[Replicate | Shard]:
@@ -56,6 +58,7 @@ class Inventory:
         """The parts of parameters, and the buffers, which are whole. A tied weight goes by its first name."""
         held = {id(weight) for weight in stages.state_dict(keep_vars=True).values()}
         tied = {first for name, first in self.names.items() if name != first}
+        tied |= {EMBEDDING} if mtp_layers(self.model) else set()
         parts, buffers = {}, {}
         for alias, weight in self.model.state_dict(keep_vars=True).items():
             name = self.names[alias]

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
-from manyhead.trainers.batches import Batch
+from manyhead.trainers.batches import PADDING, Batch
+from manyhead.trainers.data.sample import IGNORED
 from manyhead.trainers.parallel.context.ring import Ring
 
 
@@ -14,10 +16,16 @@ class Piece:
     batch: Batch  # this context-parallel rank's chunks of each row
     owners: Tensor  # [rows, length] of the hidden states between layers, which tensor parallelism slices further
     documents: Tensor | None  # [rows, whole length], numbered along each row; None where a row is one document
-    samples: int
+    samples: int  # this and the next two count the whole micro-batch
+    tokens: int
+    targets: int
+    ahead: tuple["Piece", ...]  # for each MTP module
+
+    def at_depth(self, depth: int) -> "Piece":
+        return (self, *self.ahead)[depth]
 
 
-def cut_piece(whole: Batch, ring: Ring, tensor: dist.ProcessGroup) -> Piece:
+def cut_piece(whole: Batch, ring: Ring, tensor: dist.ProcessGroup, mtp_depth: int = 0) -> Piece:
     """`whole` is on the host, with a length that the ranks divide. The piece is on the device."""
     device = ring.accelerator.device
     mine = ring.places(ring.rank, whole.inputs.size(1), whole.inputs.device)
@@ -30,4 +38,19 @@ def cut_piece(whole: Batch, ring: Ring, tensor: dist.ProcessGroup) -> Piece:
         owners=batch.owners.chunk(tensor.size(), dim=1)[tensor.rank()],
         documents=(whole.positions == 0).cumsum(dim=1).to(device, non_blocking=True) if whole.packed else None,
         samples=int(whole.owners.max()) + 1,
+        tokens=int((whole.owners != PADDING).sum()),
+        targets=whole.target_count(),
+        ahead=tuple(cut_piece(_shifted(whole, depth), ring, tensor) for depth in range(1, mtp_depth + 1)),
     )
+
+
+def _shifted(batch: Batch, by: int) -> Batch:
+    """Each place holds the input and target of a later one in its document. Where there is none, it is padding."""
+
+    def later(values: Tensor, filler: int) -> Tensor:
+        return F.pad(values, (0, by), value=filler)[:, by:]
+
+    goes_on = later(batch.positions, 0) == batch.positions + by
+    fillers = ((batch.inputs, 0), (batch.targets, IGNORED), (batch.owners, PADDING))
+    inputs, targets, owners = (later(values, filler).where(goes_on, filler) for values, filler in fillers)
+    return Batch(inputs, targets, batch.positions, owners, batch.packed)

@@ -25,7 +25,7 @@ def apply_sharding(stage: Stage, cfg: Config, meshes: Meshes, accelerator: Accel
         reshard_after_forward=layout.zero == 3,
         # Casting a declared family's inputs would only round its routers' fp32 weights.
         mp_policy=MixedPrecisionPolicy(DTYPES[cfg.train.precision], torch.float32, cast_forward_inputs=not declared),
-        offload_policy=OffloadPolicy() if layout.offload == "none" else CPUOffloadPolicy(accelerator.pins_memory),
+        offload_policy=CPUOffloadPolicy(accelerator.pins_memory) if layout.offload == "all" else OffloadPolicy(),
     )
     for layer in stage.layers:
         if declared and (experts := routed_experts(layer)):
@@ -44,7 +44,7 @@ def apply_sharding(stage: Stage, cfg: Config, meshes: Meshes, accelerator: Accel
 def materialize(stage: Stage, cfg: Config, device: torch.device) -> None:
     """Give the shards memory, and move the buffers, which already have their values, to the device."""
     buffers = dict(stage.named_buffers(remove_duplicate=False))
-    stage.to_empty(device=device if cfg.parallelism.offload == "none" else "cpu")
+    stage.to_empty(device="cpu" if cfg.parallelism.offload == "all" else device)
     for name, buffer in buffers.items():
         owner, _, attribute = name.rpartition(".")
         setattr(stage.get_submodule(owner), attribute, buffer.to(device))

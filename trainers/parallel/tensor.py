@@ -39,6 +39,11 @@ def keep_slice(module: nn.Module, name: str, dim: int, group: dist.ProcessGroup)
         setattr(module, name, nn.Parameter(whole.narrow(dim, mine.start, len(mine)).contiguous(), whole.requires_grad))
 
 
+def gather_sequence(part: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """The ranks' parts, joined in the second dimension. Each part's gradient is summed over the ranks."""
+    return _Gather.apply(part, group)
+
+
 def split_cross_entropy(logits: Tensor, targets: Tensor, vocabulary: int, group: dist.ProcessGroup) -> Tensor:
     """The summed loss, the same on every rank, from each one's slice of the logits."""
     return _SplitCrossEntropy.apply(logits.flatten(0, 1), targets.flatten(), own_range(vocabulary, group), group)
@@ -79,7 +84,7 @@ def _split_vocabulary(embedding: nn.Embedding, head: nn.Linear, group: dist.Proc
 def _gather_input(block: nn.Module, group: dist.ProcessGroup) -> None:
     """Inside `forward` and not in a hook, so that recomputation keeps only a slice of the input."""
     forward = block.forward
-    block.forward = lambda hidden_states, **rest: forward(_Gather.apply(hidden_states, group), **rest)
+    block.forward = lambda hidden_states, **rest: forward(gather_sequence(hidden_states, group), **rest)
 
 
 def _within(tokens: Tensor, mine: range) -> tuple[Tensor, Tensor]:

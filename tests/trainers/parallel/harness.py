@@ -39,6 +39,8 @@ LATENT = {
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 16,
 }
+# With this many heads no score is exactly 0. The stock class breaks such ties at random.
+INDEXER = {"index_n_heads": 24, "index_head_dim": 8, "index_topk": 6}
 # One of each declared family, with its peculiarities turned on.
 MODELS = {
     "llama": {**LLAMA, "attention_bias": True, "mlp_bias": True, "intermediate_size": 45, "pad_token_id": 40},
@@ -50,6 +52,14 @@ MODELS = {
     "qwen3_moe": {**LLAMA, **EXPERTS, "model_type": "qwen3_moe", "mlp_only_layers": [0]},
     "deepseek_v2": {**LATENT, "model_type": "deepseek_v2", "q_lora_rank": None},
     "deepseek_v3": {**LATENT, "model_type": "deepseek_v3", "q_lora_rank": 16, "n_group": 2, "topk_group": 1},
+    "deepseek_v32": {
+        **LATENT,
+        **INDEXER,
+        "model_type": "deepseek_v32",
+        "q_lora_rank": 16,
+        "n_group": 2,
+        "topk_group": 1,
+    },
 }
 SECTIONS = {
     "parallelism": ("tp", "pp", "cp", "ep", "layers_per_stage", "zero", "replicas", "offload"),
@@ -72,6 +82,8 @@ def starting_model(fields):
     """With no weight at 0 or 1, where a bias added twice or a norm left out would not show."""
     model = tiny_model(fields)
     model.set_experts_implementation("eager")
+    for name, weight in model.named_parameters():
+        weight.requires_grad_(".indexer." not in name)  # which the stock class gives no gradient
     with torch.no_grad():
         for weight in model.state_dict().values():
             weight += torch.randn_like(weight) * 0.02 * (weight.ndim == 1)

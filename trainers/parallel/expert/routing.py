@@ -1,4 +1,4 @@
-"""What the routers choose over one step: the experts' load, and the balance loss.
+"""What the routers choose over one step: the experts' load, the balance loss, and the update of their biases.
 
 In one layer, a sample's balance loss is E × Σ f × P over its E experts. f is the expert's share of the sample's
 choices, and P the sample's mean probability for it. An even load gives 1. Since a sample is the unit, neither
@@ -23,11 +23,18 @@ Decisions = dict[nn.Module, tuple[Tensor, Tensor, Tensor]]  # each router's logi
 
 
 class Routing:
-    def __init__(self, cfg: Config, layers: list[Any], sequence: dist.ProcessGroup, device: torch.device) -> None:
-        """`layers` are all of the model's, also those of other ranks. The `sequence` ranks share each row."""
+    def __init__(
+        self, cfg: Config, layers: list[Any], held: list[Any], sequence: dist.ProcessGroup, device: torch.device
+    ) -> None:
+        """`layers` are all of the model's, of which this rank has `held`. The `sequence` ranks share each row."""
         family = FAMILIES.get(cfg.model.config["model_type"])
         self.scores = family.router if family else None
-        self.routers = [layer.mlp.gate for layer in layers if self.scores and routed_experts(layer)]
+        routed = {index: layer for index, layer in enumerate(layers) if self.scores and routed_experts(layer)}
+        self.routers = [layer.mlp.gate for layer in routed.values()]
+        last = len(layers) - 1 - cfg.model.mtp.depth  # the MTP modules follow it
+        self.depths = {layer.mlp.gate: max(index - last, 0) for index, layer in routed.items()}
+        self.held = [layer.mlp.gate for layer in routed.values() if layer in held]
+        self.bias_rate = 0.0 if cfg.model.indexer.stage == "dense" else cfg.model.bias_update  # the warm-up keeps all
         self.experts = self.routers[0].num_experts if self.routers else 0
         self.weight, self.samples, self.sequence = cfg.model.balance_loss, cfg.train.global_batch, sequence
         self.load = torch.zeros(len(self.routers), self.experts, dtype=torch.int64, device=device)
@@ -50,8 +57,9 @@ class Routing:
         """Count the load. Returns this rank's term of the step's weighted balance loss, if it has one."""
         if not decisions:
             return []
-        slots = piece.owners.flatten() - PADDING  # padding gets slot 0, which is then emptied
-        counts = torch.stack([self._by_slot(choices, slots, piece.samples + 1) for *_, choices in decisions.values()])
+        # Padding gets slot 0, which is then emptied.
+        slots = {router: piece.at_depth(self.depths[router]).owners.flatten() - PADDING for router in decisions}
+        counts = torch.stack([self._by_slot(made[2], slots[by], piece.samples + 1) for by, made in decisions.items()])
         counts[:, 0] = 0
         for router, its_counts in zip(decisions, counts, strict=True):
             self.load[self.routers.index(router)] += its_counts.sum(dim=0)
@@ -60,10 +68,10 @@ class Routing:
 
         dist.all_reduce(counts, group=self.sequence)
         losses = []
-        for (logits, _, choices), its_counts in zip(decisions.values(), counts, strict=True):
+        for (router, (logits, _, choices)), its_counts in zip(decisions.items(), counts, strict=True):
             made = its_counts.sum(dim=1, keepdim=True).clamp(min=1)
             shares, tokens = its_counts / made, made / choices.size(1)
-            losses.append((self._probabilities(logits) * (self.experts * shares / tokens)[slots]).sum())
+            losses.append((self._probabilities(logits) * (self.experts * shares / tokens)[slots[router]]).sum())
         loss = torch.stack(losses).sum() / self.samples
         self.balance += loss.detach()
         return [self.weight * loss]
@@ -73,12 +81,22 @@ class Routing:
         if not self.routers:
             return {}
         dist.all_reduce(self.load)
-        relative = self.load * self.experts / self.load.sum(dim=1, keepdim=True)
+        relative = self.load * self.experts / self.load.sum(dim=1, keepdim=True).clamp(min=1)
         metrics = {"expert_load_max": relative.max().item(), "expert_load_min": relative.min().item()}
         if self.weight:
             dist.all_reduce(self.balance)
             metrics["balance_loss"] = self.balance.item() / len(self.routers)
+        if self.bias_rate:
+            biases = [self.balance.new_zeros(1), *(router.e_score_correction_bias for router in self.held)]
+            dist.all_reduce(largest := torch.cat(biases).abs().max(), dist.ReduceOp.MAX)
+            metrics["router_bias_max"] = largest.item()
         return metrics
+
+    def update_biases(self) -> None:
+        """Up for an expert that got less than an even share of the step's tokens, and down for one that got more."""
+        for router in self.held if self.bias_rate else ():
+            load = self.load[self.routers.index(router)]
+            router.e_score_correction_bias += self.bias_rate * (load.sum() - self.experts * load).sign().float()
 
     def _by_slot(self, choices: Tensor, slots: Tensor, size: int) -> Tensor:
         return tally(slots[:, None] * self.experts + choices, size * self.experts).view(size, self.experts)

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from manyhead.trainers.loss import summed_loss
 from manyhead.trainers.models.build import decoder_layers
+from manyhead.trainers.models.deepseek_v32.mtp import mtp_layers
 from manyhead.trainers.parallel.context.ring import Ring
 from manyhead.trainers.parallel.piece import Piece
 
@@ -14,10 +16,17 @@ Loss = Callable[[Tensor, Tensor], Tensor]  # of logits and targets
 
 
 class Stage(nn.Module):
-    """Takes hidden states unless it is the first, and returns them unless it is the last: that returns the loss."""
+    """Takes hidden states unless it is the first, and returns them unless it is the last.
 
-    layers: list[Any]  # a plain list: the modules are registered by the subclass
+    That returns summed cross-entropies: the model's own, and then one for each MTP module.
+    """
+
+    layers: list[Any]  # plain lists: the modules are registered by the subclass
+    mtp: list[Any]  # the last of `layers`, if any
     is_last: bool
+
+    def depth_of(self, layer: nn.Module) -> int:
+        return self.mtp.index(layer) + 1 if layer in self.mtp else 0
 
 
 class WholeModel(Stage):
@@ -25,10 +34,10 @@ class WholeModel(Stage):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.model, self.layers, self.is_last = model, decoder_layers(model), True
+        self.model, self.layers, self.mtp, self.is_last = model, decoder_layers(model), [], True
 
     def forward(self, piece: Piece, hidden: None) -> Tensor:
-        return summed_loss(self.model, piece.batch)
+        return summed_loss(self.model, piece.batch)[None]
 
 
 class LayerRange(Stage):
@@ -36,17 +45,27 @@ class LayerRange(Stage):
 
     def __init__(self, model: Any, layers: range, is_first: bool, is_last: bool, ring: Ring, loss: Loss) -> None:
         super().__init__()
-        self.layers, self.is_last = [model.model.layers[index] for index in layers], is_last
+        self.trunk, self.mtp = [model.model.layers[index] for index in layers], mtp_layers(model) if is_last else []
+        self.layers, self.is_first, self.is_last = self.trunk + self.mtp, is_first, is_last
         self.ring, self.loss = ring, loss
-        self.embedding = model.model.embed_tokens if is_first else None
+        self.embedding: Any = model.model.embed_tokens if is_first or self.mtp else None
         self.rotary = model.model.rotary_emb
         self.blocks = nn.ModuleList(self.layers)
-        self.head = nn.Sequential(model.model.norm, model.lm_head) if is_last else None
+        self.norm: Any = model.model.norm if is_last else None
+        self.head: Any = model.lm_head if is_last else None
 
     def forward(self, piece: Piece, hidden: Tensor) -> Tensor:
-        if self.embedding:
+        if self.is_first:
             hidden = self.embedding(piece.batch.inputs)
         rotation = self.rotary(hidden, piece.batch.positions)
-        for layer in self.layers:
-            hidden = layer(hidden, position_embeddings=rotation, documents=piece.documents, ring=self.ring)
-        return self.loss(self.head(hidden), piece.batch.targets) if self.head else hidden
+        shared = {"position_embeddings": rotation, "documents": piece.documents, "ring": self.ring}
+        for layer in self.trunk:
+            hidden = layer(hidden, owners=piece.owners, **shared)
+        if not self.is_last:
+            return hidden
+
+        losses = [self.loss(self.head(self.norm(hidden)), piece.batch.targets)]
+        for layer, ahead in zip(self.mtp, piece.ahead, strict=True):
+            hidden, normalized = layer(hidden, self.embedding(ahead.batch.inputs), owners=ahead.owners, **shared)
+            losses.append(self.loss(self.head(normalized), ahead.batch.targets))
+        return torch.stack(losses)
