@@ -1,11 +1,16 @@
 """Everything that differs between kinds of device."""
 
+import os
 import resource
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from manyhead.conf.errors import Refusal
+from manyhead.trainers.kernels.registry import KERNELS, Fused
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 GIB = 2**30
@@ -27,6 +32,9 @@ class Accelerator:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         return peak * (1 if sys.platform == "darwin" else 1024) / GIB
 
+    def forget_memory_use(self) -> None:
+        """Give cached memory back to the device, and start a new peak."""
+
     def send_to_host(self, tensor: Tensor) -> Tensor:
         """Start a copy that runs beside computation. Only `fetch_from_host` may read it."""
         return tensor.clone()
@@ -36,37 +44,32 @@ class Accelerator:
         copy = tensor.clone()
         return lambda: copy
 
-    def has_flash_attention(self, dtype: torch.dtype, head_size: int) -> bool:
-        return True
-
-    def flash_attention(self, qkv: list[Tensor], causal: bool, scale: float) -> tuple[Tensor, Tensor]:
-        """The output, and each query's log-sum-exp, which torch's public attention does not return.
-
-        Queries, keys and values are [rows, heads, length, size], with one size that is a multiple of 8.
-        """
-        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*qkv, 0.0, causal, scale=scale)
-
-    def flash_attention_backward(
-        self, gradient: Tensor, qkv: list[Tensor], output: Tensor, lse: Tensor, causal: bool, scale: float
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-        return backward(gradient, *qkv, output, lse, 0.0, causal, scale=scale)
+    def fused_forms(self) -> dict[str, Fused]:
+        """By the name of their kernel."""
+        return {name: kernel.builtin for name, kernel in KERNELS.items() if kernel.builtin}
 
 
-class Cuda(Accelerator):
-    backend = "cuda:nccl,cpu:gloo"  # offloaded state is on the host
+class Streamed(Accelerator):
+    """A device with streams and memory of its own, whose module in torch is shaped like `torch.cuda`."""
+
+    kind: str
     pins_memory = True
 
     def __init__(self, local_rank: int) -> None:
-        self.device = torch.device("cuda", local_rank)
-        torch.cuda.set_device(self.device)
-        self.copies = torch.cuda.Stream()  # one for both directions, so that a fetch follows its send
+        self.device = torch.device(self.kind, local_rank)
+        self.runtime: Any = torch.get_device_module(self.kind)
+        self.runtime.set_device(self.device)
+        self.copies = self.runtime.Stream()  # one for both directions, so that a fetch follows its send
 
     def synchronize(self) -> None:
-        torch.cuda.synchronize()
+        self.runtime.synchronize()
 
     def peak_memory_gib(self) -> float:
-        return torch.cuda.max_memory_allocated() / GIB
+        return self.runtime.max_memory_allocated() / GIB
+
+    def forget_memory_use(self) -> None:
+        self.runtime.empty_cache()
+        self.runtime.reset_peak_memory_stats()
 
     def send_to_host(self, tensor: Tensor) -> Tensor:
         copy = torch.empty_like(tensor, device="cpu", pin_memory=True)
@@ -78,31 +81,48 @@ class Cuda(Accelerator):
         done = self._copy_aside(tensor, copy, on_device=copy)
 
         def wait() -> Tensor:
-            torch.cuda.current_stream().wait_event(done)
+            self.runtime.current_stream().wait_event(done)
             return copy
 
         return wait
 
-    def _copy_aside(self, source: Tensor, target: Tensor, on_device: Tensor) -> torch.cuda.Event:
-        self.copies.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self.copies):
+    def _copy_aside(self, source: Tensor, target: Tensor, on_device: Tensor) -> torch.Event:
+        self.copies.wait_stream(self.runtime.current_stream())
+        with self.runtime.stream(self.copies):
             target.copy_(source, non_blocking=True)
         on_device.record_stream(self.copies)  # or its memory could be handed out again in mid-copy
         return self.copies.record_event()
 
-    def has_flash_attention(self, dtype: torch.dtype, head_size: int) -> bool:
-        return dtype != torch.float32 and head_size <= 256 and torch.cuda.get_device_capability() >= (8, 0)
 
-    def flash_attention(self, qkv: list[Tensor], causal: bool, scale: float) -> tuple[Tensor, Tensor]:
-        return torch.ops.aten._scaled_dot_product_flash_attention(*qkv, 0.0, causal, scale=scale)[:2]
-
-    def flash_attention_backward(
-        self, gradient: Tensor, qkv: list[Tensor], output: Tensor, lse: Tensor, causal: bool, scale: float
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        lengths = (None, None, qkv[0].size(2), qkv[1].size(2))  # all rows are equally long
-        seed, offset = (lse.new_empty(shape, dtype=torch.uint64) for shape in ((2,), ()))  # read only for dropout
-        backward = torch.ops.aten._scaled_dot_product_flash_attention_backward
-        return backward(gradient, *qkv, output, lse, *lengths, 0.0, causal, seed, offset, scale=scale)
+class Cuda(Streamed):
+    kind = "cuda"
+    backend = "cuda:nccl,cpu:gloo"  # offloaded state is on the host
 
 
-ACCELERATORS: dict[str, type[Accelerator]] = {"cpu": Accelerator, "cuda": Cuda}
+class Npu(Streamed):
+    """Huawei's Ascend."""
+
+    kind = "npu"
+    backend = "npu:hccl,cpu:gloo"
+
+    def __init__(self, local_rank: int) -> None:
+        if torch.are_deterministic_algorithms_enabled() and os.environ.get("HCCL_DETERMINISTIC") != "strict":
+            os.environ["HCCL_DETERMINISTIC"] = "true"  # torch's switch does not reach the order of HCCL's sums
+        try:
+            import torch_npu  # which teaches torch the device and HCCL
+        except ImportError as error:
+            raise Refusal(f"hardware.device=npu needs torch_npu: {error}. docs/ascend.md has the steps.") from error
+        super().__init__(local_rank)
+        if not torch_npu.npu.utils.is_support_inf_nan():
+            raise Refusal(
+                "This device turns an overflow into the largest finite number, so a step that overflowed would pass "
+                "for a good one. Use an Atlas A2 or A3, and do not set INF_NAN_MODE_ENABLE=0."
+            )
+
+    def fused_forms(self) -> dict[str, Fused]:
+        from manyhead.trainers.kernels.ascend import FORMS
+
+        return FORMS
+
+
+ACCELERATORS: dict[str, type[Accelerator]] = {"cpu": Accelerator, "cuda": Cuda, "npu": Npu}

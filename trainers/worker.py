@@ -17,6 +17,7 @@ from manyhead.trainers.checkpointer import SavedWeights
 from manyhead.trainers.data.prepared import PreparedData
 from manyhead.trainers.data.samples import EvalSamples, TrainSamples
 from manyhead.trainers.engines import engine_class
+from manyhead.trainers.kernels.choice import choose_kernels
 from manyhead.trainers.loop import build_trainer
 from manyhead.trainers.models.build import build_model
 from manyhead.trainers.models.config import transformers_config
@@ -43,6 +44,7 @@ def main(run: RunFolder) -> None:
 
     with join_world(cfg) as world:
         _introduce(cfg)
+        choose_kernels(cfg, world, run)
 
         def record(row: Row) -> None:
             log.debug("%s", row)

@@ -12,13 +12,17 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.utils.checkpoint import set_checkpoint_early_stop
 
+from manyhead.conf.families import FAMILIES
 from manyhead.conf.schema import Config
 from manyhead.trainers.accelerator import DTYPES
 from manyhead.trainers.batches import Batch
 from manyhead.trainers.engines.base import MODEL, MOMENTS, Engine
+from manyhead.trainers.kernels.modules import apply_kernels
 from manyhead.trainers.loss import summed_loss
-from manyhead.trainers.models.build import build_model, named_weights
+from manyhead.trainers.models.build import build_model, decoder_layers, named_weights
 from manyhead.trainers.models.weights import Weights, rows_of
+from manyhead.trainers.parallel.attention import apply_masked_attention
+from manyhead.trainers.parallel.expert.dispatch import keep_experts_at_home
 from manyhead.trainers.parallel.recompute import apply_recomputation
 from manyhead.trainers.world import World
 
@@ -34,6 +38,10 @@ class DeepSpeedEngine(Engine):
         from manyhead.trainers.engines.zero.storage import STORAGES
 
         self.model = build_model(cfg)
+        apply_kernels(self.model)
+        if cfg.model.config["model_type"] in FAMILIES:
+            apply_masked_attention(self.model)
+            keep_experts_at_home(decoder_layers(self.model), DTYPES[cfg.train.precision])
         apply_recomputation(self.model, cfg)
         self.shards_optimizer = cfg.parallelism.zero > 0
         if not self.shards_optimizer and cfg.train.precision != "fp32":
@@ -56,7 +64,7 @@ class DeepSpeedEngine(Engine):
         elif self.cfg.train.precision == "fp16":
             self.deepspeed.optimizer.override_loss_scale(loss_scale)
 
-        total = torch.zeros((), dtype=torch.float64, device=self.device)
+        losses = []
         for index, batch in enumerate(batches, start=1):
             self.deepspeed.set_gradient_accumulation_boundary(index == len(batches))
             # Recomputing a module to its end would make ZeRO-3 release the weights that its backward pass is using.
@@ -64,8 +72,8 @@ class DeepSpeedEngine(Engine):
                 loss = summed_loss(self.deepspeed, batch.to(self.device))
             # An infinite loss can have finite gradients, and `discard_gradients` counts on their not being so.
             self.deepspeed.backward(loss * torch.where(loss.isfinite(), factor, math.nan), scale_wrt_gas=False)
-            total += loss.detach()
-        return {"loss": self.world.sum(total.item())[0] / tokens}
+            losses.append(loss.detach())
+        return {"loss": self.world.sum(sum(torch.stack(losses).tolist()))[0] / tokens}
 
     def update(self, lr: float, loss_scale: float) -> float:
         for group in self.adam.param_groups:

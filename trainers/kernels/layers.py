@@ -27,10 +27,14 @@ def rotary_half(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 @kernel
 def rotary_interleaved(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Turns element 2i with element 2i + 1. As in the stock DeepSeek, the even elements then come first."""
-    return rotary_half.plain(torch.cat([heads[..., 0::2], heads[..., 1::2]], dim=-1), cos, sin)
+    return rotary_half.plain(evens_first(heads), cos, sin)
 
 
 @kernel
 def swiglu(gate_and_up: Tensor) -> Tensor:
     gate, up = gate_and_up.chunk(2, dim=-1)
     return F.silu(gate) * up
+
+
+def evens_first(heads: Tensor) -> Tensor:
+    return torch.cat([heads[..., 0::2], heads[..., 1::2]], dim=-1)

@@ -1,8 +1,11 @@
 """A kernel is a plain PyTorch function for which this process may have chosen a fused form."""
 
+import logging
 from collections.abc import Callable
 from functools import update_wrapper
 from typing import Any, Generic, ParamSpec, TypeVar
+
+log = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -17,10 +20,16 @@ class Kernel(Generic[P, R]):
         self.name, self.plain = plain.__name__, plain
         self.fused: Fused | None = None  # the form in use
         self.builtin: Fused | None = None  # torch's own
+        self._has_fallen_back = False
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        result = self.fused(*args, **kwargs) if self.fused else NotImplemented
-        return self.plain(*args, **kwargs) if result is NotImplemented else result
+        if self.fused:
+            if (result := self.fused(*args, **kwargs)) is not NotImplemented:
+                return result
+            if not self._has_fallen_back:
+                log.info("The fused %s cannot take some of this run's inputs. They get its plain form.", self.name)
+                self._has_fallen_back = True
+        return self.plain(*args, **kwargs)
 
     def fused_by_torch(self, form: Fused) -> Fused:
         """Decorates the form that torch itself provides, which is in use until a choice is made."""

@@ -1,11 +1,12 @@
-"""The function that the stock attention modules call with their queries, keys and values."""
+"""The functions that the stock attention modules call with their queries, keys and values."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
 
+from manyhead.trainers.kernels.attention import attention
 from manyhead.trainers.parallel.context.ring import Ring, ring_attention
 from manyhead.trainers.parallel.visibility import Visibility
 
@@ -14,6 +15,13 @@ def apply_attention(model: Any) -> None:
     """The layers then take `documents` and `ring` as arguments, and no mask."""
     AttentionInterface.register("manyhead", _attend)
     model.set_attn_implementation("manyhead")
+
+
+def apply_masked_attention(model: Any) -> None:
+    """For a model that is run by its own `forward`, which makes the masks."""
+    AttentionInterface.register("manyhead_masked", _attend_masked)
+    AttentionMaskInterface.register("manyhead_masked", AttentionMaskInterface()["sdpa"])
+    model.set_attn_implementation("manyhead_masked")
 
 
 def _attend(
@@ -36,4 +44,19 @@ def _attend(
         return ring_attention(query, key, value, scaling, visibility, ring).transpose(1, 2), None
     places = torch.arange(visibility.length, device=query.device)
     mask = None if visibility.is_only_causal else visibility.mask(places, places)
-    return AttentionInterface()["sdpa"](module, query, key, value, mask, dropout=dropout, scaling=scaling)
+    return attention(query, key, value, mask, scaling, dropout), None
+
+
+def _attend_masked(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    scaling: float,
+    dropout: float,
+    **_: object,
+) -> tuple[Tensor, None]:
+    query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotation leaves them in fp32
+    return attention(query, key, value, attention_mask, scaling, dropout), None

@@ -14,6 +14,7 @@ from torch.profiler import profile
 from manyhead.trainers.accelerator import Accelerator, Cuda
 from manyhead.trainers.batches import collate
 from manyhead.trainers.engines.torch_engine import TorchEngine
+from manyhead.trainers.kernels.ring import ring_block, ring_block_backward
 from manyhead.trainers.models.initial import InitialWeights
 from manyhead.trainers.parallel.expert import dispatch, exchange
 from tests.support.ranks import on_ranks
@@ -73,7 +74,7 @@ def exchanges(world):
 
 def ring_steps(world):
     _, step = step_of(world, deeper(LLAMA, 1), cp=2)
-    kernels = {"attend": (Accelerator, "flash_attention"), "back": (Accelerator, "flash_attention_backward")}
+    kernels = {"attend": (ring_block, "fused"), "back": (ring_block_backward, "fused")}
     with calls(send=(dist, "batch_isend_irecv"), **kernels) as log:
         step()
     return log

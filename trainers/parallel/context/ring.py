@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from manyhead.trainers.accelerator import Accelerator
-from manyhead.trainers.parallel.context.kernels import Flash, Tiled
+from manyhead.trainers.kernels.ring import Block, ring_block, ring_block_backward
 from manyhead.trainers.parallel.visibility import Visibility
 
 
@@ -60,21 +60,17 @@ class Meeting(NamedTuple):
 
     queries: slice
     keys: slice
-    kernel: Flash | Tiled
+    block: Block
 
 
 def ring_attention(query: Tensor, key: Tensor, value: Tensor, scale: float, seen: Visibility, ring: Ring) -> Tensor:
     """All are [rows, heads, this rank's tokens, size]."""
-    head_size = max(query.size(-1), value.size(-1))
-    fused = seen.is_only_causal and ring.accelerator.has_flash_attention(query.dtype, head_size)
     both, early, late = slice(None), slice(query.size(2) // 2), slice(query.size(2) // 2, None)
 
     def meeting(source: int) -> Meeting:
         queries, keys = (late if source > ring.rank else both), (early if source < ring.rank else both)
-        if fused:
-            return Meeting(queries, keys, Flash(ring.accelerator, scale, causal=source == ring.rank))
         ours, theirs = (ring.places(rank, seen.length, query.device) for rank in (ring.rank, source))
-        return Meeting(queries, keys, Tiled(seen, scale, ours[queries], theirs[keys]))
+        return Meeting(queries, keys, Block(seen, ours[queries], theirs[keys], source == ring.rank, scale))
 
     meetings = [meeting((ring.rank - step) % ring.size) for step in range(ring.size)]
     return _RingAttention.apply(query, key, value, meetings, ring)
@@ -87,8 +83,9 @@ class _RingAttention(torch.autograd.Function):
         # Laid out as the output projection reads it, so that the two keep one copy between them.
         output = query.new_zeros(rows, length, heads, value.size(-1), dtype=torch.float32).transpose(1, 2)
         lse = query.new_full((rows, heads, length), -math.inf, dtype=torch.float32)
-        for (queries, keys, kernel), visitors in zip(meetings, ring.circulate([key, value]), strict=True):
-            part, part_lse = kernel.forward(query[:, :, queries], *(tensor[:, :, keys] for tensor in visitors))
+        for (queries, keys, block), visitors in zip(meetings, ring.circulate([key, value]), strict=True):
+            its_key, its_value = (tensor[:, :, keys] for tensor in visitors)
+            part, part_lse = ring_block(query[:, :, queries], its_key, its_value, block)
             lse[:, :, queries] = merged = torch.logaddexp(lse[:, :, queries], part_lse)
             output[:, :, queries].lerp_(part.float(), (part_lse - merged).exp()[..., None])
 
@@ -103,11 +100,13 @@ class _RingAttention(torch.autograd.Function):
         query, key, value, output, lse = ctx.saved_tensors
         of_query, *of_visitors = (torch.zeros_like(tensor, dtype=torch.float32) for tensor in (query, key, value))
         arrival = of_visitors.copy
-        for (queries, keys, kernel), visitors in zip(ctx.meetings, ctx.ring.circulate([key, value]), strict=True):
-            query_share, *visitor_shares = kernel.backward(
-                query[:, :, queries],
-                *(tensor[:, :, keys] for tensor in visitors),
-                *(tensor[:, :, queries] for tensor in (output, lse, gradient)),
+        for (queries, keys, block), visitors in zip(ctx.meetings, ctx.ring.circulate([key, value]), strict=True):
+            its_key, its_value = (tensor[:, :, keys] for tensor in visitors)
+            its_query, its_output, its_lse, its_gradient = (
+                tensor[:, :, queries] for tensor in (query, output, lse, gradient)
+            )
+            query_share, *visitor_shares = ring_block_backward(
+                its_query, its_key, its_value, its_output, its_lse, its_gradient, block
             )
             of_query[:, :, queries] += query_share
             of_visitors = arrival()

@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from manyhead.trainers.kernels.experts import grouped_linear, permute_tokens, unpermute_tokens
+from manyhead.trainers.kernels.layers import swiglu
+from manyhead.trainers.kernels.modules import is_silu
 from manyhead.trainers.parallel.expert.exchange import Exchange
 from manyhead.trainers.parallel.tensor import keep_slice
 
@@ -26,30 +28,25 @@ def apply_expert_parallelism(layers: list[nn.Module], group: dist.ProcessGroup) 
         experts.forward = partial(_across_ranks, experts, group) if group.size() > 1 else partial(_at_home, experts)
 
 
+def keep_experts_at_home(layers: list[nn.Module], dtype: torch.dtype) -> None:
+    """For a model that is not split. The experts compute in `dtype`, since autocast knows none of their kernels."""
+
+    def forward(experts: Any, hidden: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+        return _at_home(experts, hidden.to(dtype), choices, weights).to(hidden.dtype)
+
+    for experts in filter(None, map(routed_experts, layers)):
+        experts.forward = partial(forward, experts)
+
+
 def tally(indices: Tensor, size: int) -> Tensor:
     """`torch.bincount`, without its wait for the device."""
     indices = indices.flatten()
     return indices.new_zeros(size).scatter_add_(0, indices, torch.ones_like(indices))
 
 
-class _Sorting:
-    """One row for each of a token's choices, in the order of the experts."""
-
-    def __init__(self, choices: Tensor) -> None:
-        self.shape, self.order = choices.shape, choices.flatten().argsort(stable=True)
-
-    def spread(self, hidden: Tensor) -> Tensor:
-        return hidden.index_select(0, self.order // self.shape[1])
-
-    def restore(self, rows: Tensor) -> Tensor:
-        """[tokens, choices, width]"""
-        return rows.index_select(0, self.order.argsort()).unflatten(0, self.shape)
-
-
 def _at_home(experts: Any, hidden: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
-    sorting = _Sorting(choices)
-    rows = _compute(experts, sorting.spread(hidden), tally(choices, experts.num_experts))
-    return _weighted_sum(sorting.restore(rows), weights)
+    rows, places = permute_tokens(hidden, choices)
+    return _weighted_sum(_compute(experts, rows, tally(choices, experts.num_experts)), places, weights)
 
 
 def _across_ranks(experts: Any, group: dist.ProcessGroup, hidden: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
@@ -59,18 +56,18 @@ def _across_ranks(experts: Any, group: dist.ProcessGroup, hidden: Tensor, choice
     dist.all_to_all_single(arriving := torch.empty_like(leaving), leaving, group=group)
     sent, received = torch.stack([leaving, arriving]).sum(dim=-1).mT.tolist()  # the one wait for the device
 
-    sortings = [_Sorting(wave) for wave in waves]
-    outward = [
-        Exchange(sortings[wave].spread(tokens), sent[wave], received[wave], group)
-        for wave, tokens in enumerate(hidden.tensor_split(WAVES))
-    ]
+    outward, places = [], []
+    for wave, tokens in enumerate(hidden.tensor_split(WAVES)):
+        rows, its_places = permute_tokens(tokens, waves[wave])
+        outward.append(Exchange(rows, sent[wave], received[wave], group))
+        places.append(its_places)
     homeward = [
         Exchange(_serve(experts, exchange.wait(), arriving[:, wave]), received[wave], sent[wave], group)
         for wave, exchange in enumerate(outward)
     ]
     sums = [
-        _weighted_sum(sorting.restore(exchange.wait()), its_weights)
-        for sorting, exchange, its_weights in zip(sortings, homeward, weights.tensor_split(WAVES), strict=True)
+        _weighted_sum(exchange.wait(), its_places, its_weights)
+        for exchange, its_places, its_weights in zip(homeward, places, weights.tensor_split(WAVES), strict=True)
     ]
     return torch.cat(sums)
 
@@ -78,22 +75,17 @@ def _across_ranks(experts: Any, group: dist.ProcessGroup, hidden: Tensor, choice
 def _serve(experts: Any, rows: Tensor, counts: Tensor) -> Tensor:
     """The rows arrive by rank, and within a rank by expert: `counts` is [rank, expert]. They leave in that order."""
     labels = torch.arange(counts.size(1), device=rows.device).repeat(counts.size(0))
-    sorting = _Sorting(labels.repeat_interleave(counts.flatten(), output_size=len(rows))[:, None])
-    return sorting.restore(_compute(experts, sorting.spread(rows), counts.sum(dim=0))).squeeze(1)
+    rows, places = permute_tokens(rows, labels.repeat_interleave(counts.flatten(), output_size=len(rows))[:, None])
+    return unpermute_tokens(_compute(experts, rows, counts.sum(dim=0)), places)
 
 
 def _compute(experts: Any, rows: Tensor, counts: Tensor) -> Tensor:
-    gate, up = _grouped_linear(rows, experts.gate_up_proj, counts).chunk(2, dim=-1)
-    return _grouped_linear(experts.act_fn(gate) * up, experts.down_proj, counts)
+    gate_and_up = grouped_linear(rows, experts.gate_up_proj.to(rows.dtype), counts)
+    gate, up = gate_and_up.chunk(2, dim=-1)
+    gated = swiglu(gate_and_up) if is_silu(experts.act_fn) else experts.act_fn(gate) * up
+    return grouped_linear(gated, experts.down_proj.to(rows.dtype), counts)
 
 
-def _grouped_linear(rows: Tensor, matrices: Tensor, counts: Tensor) -> Tensor:
-    """Matrices that get no rows get a gradient of zeros, and so still take their step of weight decay and momentum."""
-    aligned = all(size * matrices.itemsize % 16 == 0 for size in matrices.shape[1:])
-    if aligned and len(rows):
-        return F.grouped_mm(rows, matrices.mT, offs=counts.cumsum(0, dtype=torch.int32))
-    return torch.cat([F.linear(*pair) for pair in zip(rows.split(counts.tolist()), matrices, strict=True)])
-
-
-def _weighted_sum(outputs: Tensor, weights: Tensor) -> Tensor:
+def _weighted_sum(rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
+    outputs = unpermute_tokens(rows, places).unflatten(0, weights.shape)
     return (outputs * weights[..., None]).sum(dim=1).to(outputs.dtype)

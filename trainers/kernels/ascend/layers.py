@@ -1,0 +1,32 @@
+"""Norm, rotary embedding and SwiGLU."""
+
+from typing import Any
+
+import torch_npu
+from torch import Tensor
+
+from manyhead.trainers.kernels.layers import evens_first
+
+
+def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Any:
+    if hidden.dtype != weight.dtype or not hidden.numel():
+        return NotImplemented
+    return torch_npu.npu_rms_norm(hidden, weight, epsilon=eps)[0]
+
+
+def rotary_half(heads: Tensor, cos: Tensor, sin: Tensor) -> Any:
+    if heads.ndim != 4 or cos.ndim != 4 or heads.dtype != cos.dtype:
+        return NotImplemented
+    head_count = heads.size(1 if cos.size(1) == 1 else 2)
+    if max(len(heads), head_count) >= 1000 or heads.size(3) >= 896:
+        return NotImplemented
+    return torch_npu.npu_rotary_mul(heads, cos, sin, rotary_mode="half")
+
+
+def rotary_interleaved(heads: Tensor, cos: Tensor, sin: Tensor) -> Any:
+    """Not the operator's mode "interleave", which needs the same positions in every row and would save no copy."""
+    return rotary_half(evens_first(heads), cos, sin)
+
+
+def swiglu(gate_and_up: Tensor) -> Any:
+    return torch_npu.npu_swiglu(gate_and_up, dim=-1) if gate_and_up.numel() else NotImplemented

@@ -1,0 +1,133 @@
+"""The lightning indexer, sparse attention and the indexer's loss.
+
+The operators are made for DeepSeek-V3.2's own widths, and for rows that are one document each. Their causal mask
+lines the last query up with the last key, as the plain forms do.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import torch_npu
+from torch import Tensor
+
+from manyhead.trainers.kernels.sparse import NO_KEY
+
+DTYPES = (torch.float16, torch.bfloat16)
+LATENT_SIZE, ROPE_SIZE, INDEX_SIZE = 512, 64, 128
+HEADS, LOSS_HEADS, INDEX_HEADS = (1, 2, 4, 8, 16, 32, 64, 128), (32, 64, 128), (8, 16, 32, 64)
+KEY_COUNTS = range(1024, 8192 + 1, 1024)
+LOSS_ROWS, LOSS_QUERIES, LOSS_KEYS = 256, 8192, 131072  # at most
+CAUSAL, ABSORBED = 3, 2  # values of `sparse_mode` and `attention_mode`
+
+
+def select_keys(query: Tensor, key: Tensor, weights: Tensor, count: int, starts: Tensor | None = None) -> Any:
+    if starts is not None or not _indexer_fits(query) or count not in KEY_COUNTS:
+        return NotImplemented
+    inputs = _contiguous(query.detach(), key.detach()[:, :, None], weights.detach().to(query.dtype))
+    chosen, _ = torch_npu.npu_lightning_indexer(*inputs, sparse_count=count, sparse_mode=CAUSAL)
+    return chosen[:, :, 0, : key.size(1)]
+
+
+def sparse_attention(
+    query: Tensor,
+    query_rope: Tensor,
+    latent: Tensor,
+    key_rope: Tensor,
+    chosen: Tensor | None,
+    scale: float,
+    starts: Tensor | None = None,
+) -> Any:
+    if starts is not None or chosen is None or not _attention_fits(query, query_rope, latent, chosen):
+        return NotImplemented
+    query, query_rope, key, key_rope = _contiguous(query, query_rope, latent[:, :, None], key_rope[:, :, None])
+    output, largest, total = torch_npu.npu_sparse_flash_attention(
+        query,
+        key,
+        key,
+        _indices(chosen),
+        scale,
+        actual_seq_lengths_query=chosen.new_full((len(query),), query.size(1)),
+        actual_seq_lengths_kv=chosen.new_full((len(key),), key.size(1)),
+        query_rope=query_rope,
+        key_rope=key_rope,
+        sparse_mode=CAUSAL,
+        attention_mode=ABSORBED,
+        return_softmax_lse=True,
+    )
+    return output, (largest + total.log()).detach().squeeze(1)
+
+
+def indexer_loss(
+    query: Tensor,
+    query_rope: Tensor,
+    latent: Tensor,
+    key_rope: Tensor,
+    lse: Tensor,
+    index_query: Tensor,
+    index_key: Tensor,
+    weights: Tensor,
+    chosen: Tensor | None,
+    scale: float,
+    starts: Tensor | None = None,
+    counted: Tensor | None = None,
+) -> Any:
+    if starts is not None or chosen is None or not _attention_fits(query, query_rope, latent, chosen):
+        return NotImplemented
+    if not _indexer_fits(index_query) or not _loss_fits(query, latent):
+        return NotImplemented
+    if counted is not None:
+        # The operator sums over all queries. These get two even distributions, and so neither loss nor gradient.
+        query, query_rope = (tensor.where(counted[..., None, None], 0) for tensor in (query, query_rope))
+        weights = weights.where(counted[..., None], 0)
+        lse = lse.where(counted[..., None], (chosen != NO_KEY).sum(dim=-1, keepdim=True).float().log())
+    target = [tensor.detach() for tensor in (query, query_rope, latent[:, :, None], key_rope[:, :, None], lse[:, None])]
+    learners = _contiguous(index_query, index_key[:, :, None], weights.to(index_query.dtype))
+    return _IndexerLoss.apply(*learners, _contiguous(*target), _indices(chosen), scale)
+
+
+class _IndexerLoss(torch.autograd.Function):
+    """The operator gives the loss and its gradients at once."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, index_query: Tensor, index_key: Tensor, weights: Tensor, target: list, indices: Tensor, scale: float
+    ) -> Tensor:
+        query, query_rope, key, key_rope, lse = target
+        statistics = lse, torch.ones_like(lse)  # the log-sum-exp is a softmax maximum whose sum is 1
+        *gradients, loss = torch_npu.npu_sparse_lightning_indexer_grad_kl_loss(
+            *(query, key, index_query, index_key, weights, indices, *statistics, scale),
+            query_rope=query_rope,
+            key_rope=key_rope,
+            sparse_mode=CAUSAL,
+        )
+        ctx.save_for_backward(*gradients)
+        return loss.sum()
+
+    @staticmethod
+    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
+        return *(gradient.float() * factor for gradient in ctx.saved_tensors), None, None, None
+
+
+def _indexer_fits(query: Tensor) -> bool:
+    return query.dtype in DTYPES and query.size(2) in INDEX_HEADS and query.size(3) == INDEX_SIZE
+
+
+def _attention_fits(query: Tensor, query_rope: Tensor, latent: Tensor, chosen: Tensor) -> bool:
+    # Only where all keys are chosen may `_indices` add NO_KEY: the operators may take the count from the causal mask.
+    count_fits = chosen.size(2) in KEY_COUNTS or chosen.size(2) == latent.size(1) < KEY_COUNTS[-1]
+    sizes_fit = (query.size(3), query_rope.size(3)) == (LATENT_SIZE, ROPE_SIZE)
+    return count_fits and sizes_fit and query.dtype in DTYPES and query.size(2) in HEADS
+
+
+def _loss_fits(query: Tensor, latent: Tensor) -> bool:
+    rows, queries, heads, _ = query.shape
+    return heads in LOSS_HEADS and rows <= LOSS_ROWS and queries <= LOSS_QUERIES and latent.size(1) <= LOSS_KEYS
+
+
+def _indices(chosen: Tensor) -> Tensor:
+    return F.pad(chosen, (0, -chosen.size(2) % KEY_COUNTS.step), value=NO_KEY)[:, :, None].contiguous()
+
+
+def _contiguous(*tensors: Tensor) -> list[Tensor]:
+    return [tensor.contiguous() for tensor in tensors]

@@ -1,0 +1,58 @@
+"""Attention over whole rows. Tensors are [rows, heads, length, size], and keys and values may have fewer heads."""
+
+import math
+from types import SimpleNamespace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface
+
+from manyhead.trainers.kernels.registry import kernel
+
+TILE = 128  # queries whose scores exist at one time in a plain form
+
+
+@kernel
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, scale: float, dropout: float
+) -> Tensor:
+    """Returns [rows, length, heads, size]. `visible` is [rows or 1, 1, length, length]; with none, it is causal."""
+    places = torch.arange(query.size(2), device=query.device)
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, tile: slice) -> Tensor:
+        seen = places <= places[tile, None] if visible is None else visible[:, :, tile]
+        query, key, value = for_every_head(query[:, :, tile], key, value)
+        weights = (query @ key.mT * scale).masked_fill(~seen, -math.inf).softmax(dim=-1)
+        return (F.dropout(weights, dropout) @ value).transpose(1, 2)
+
+    outputs = [checkpoint(attend, query, key, value, tile, use_reentrant=False) for tile in tiles(len(places))]
+    return torch.cat(outputs, dim=1).to(value.dtype)
+
+
+@attention.fused_by_torch
+def _sdpa(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, scale: float, dropout: float) -> Tensor:
+    """By way of transformers, so that the check also covers the stock models that call it themselves."""
+    module = SimpleNamespace(num_key_value_groups=query.size(1) // key.size(1))
+    return AttentionInterface()["sdpa"](module, query, key, value, visible, dropout=dropout, scaling=scale)[0]
+
+
+def tiles(length: int) -> list[slice]:
+    return [slice(start, start + TILE) for start in range(0, length, TILE)]
+
+
+def for_every_head(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+    """In fp32, and with as many heads of keys and values as of queries."""
+    repeats = query.size(1) // key.size(1)
+    return [query.float(), *(shared.float().repeat_interleave(repeats, dim=1) for shared in (key, value))]
+
+
+def equally_wide(*tensors: Tensor) -> list[Tensor]:
+    """Zeros change no product, and make latent attention's unequal head sizes fit a fused operator."""
+    size = 8 * math.ceil(max(tensor.size(-1) for tensor in tensors) / 8)
+    return [tensor if tensor.size(-1) == size else F.pad(tensor, (0, size - tensor.size(-1))) for tensor in tensors]
+
+
+def as_wide_as(originals: tuple[Tensor, ...], widened: tuple[Tensor, ...]) -> list[Tensor]:
+    return [wide[..., : tensor.size(-1)] for wide, tensor in zip(widened, originals, strict=True)]
