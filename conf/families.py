@@ -34,7 +34,7 @@ FAMILIES = {
 # Their released checkpoints carry code of their own, but have Llama's tensor names and arithmetic.
 LLAMA_ALIASES = {"aquila", "skywork"}
 
-# These keep packed samples apart, given positions that restart. A test checks each one for leakage.
+# These keep packed samples apart. A test checks each one for leakage.
 PACKABLE = set(FAMILIES)
 
 

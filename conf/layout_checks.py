@@ -54,7 +54,7 @@ def default_micro_batch(cfg: Config) -> int:
 
 
 def packs_by_default(cfg: Config) -> bool:
-    """Ring attention keeps packed samples apart too, but gives up its fused kernel to do so. So does the indexer."""
+    """Ring attention and sparse attention keep packed samples apart too, but give up their fused kernels for it."""
     fields = cfg.model.config
     return fields.get("model_type") in PACKABLE and cfg.parallelism.cp == 1 and not is_sparse(fields)
 

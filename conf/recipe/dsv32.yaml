@@ -87,7 +87,7 @@ miniature:
       intermediate_size: 96
       num_hidden_layers: 2
       first_k_dense_replace: 1
-      initializer_range: 0.08
+      initializer_range: 0.15  # attention starts uneven, which gives the indexer something to learn
       num_attention_heads: 4
       num_key_value_heads: 4
       q_lora_rank: 32

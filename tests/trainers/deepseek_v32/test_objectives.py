@@ -4,9 +4,13 @@ import json
 import math
 from functools import cache
 
+import numpy as np
 import pytest
 import torch
 
+from manyhead.trainers.batches import PADDING, collate
+from manyhead.trainers.data.sample import IGNORED, Sample
+from manyhead.trainers.parallel.piece import _shifted
 from tests.support.ranks import on_ranks
 from tests.support.reference import assert_within
 from tests.support.training import Job, in_steps, train, trainer_for
@@ -121,6 +125,14 @@ def test_the_formulas_give_the_stock_models_loss():
     row = max(ROWS, key=lambda row: len(row["labels"]))
     stock = model(input_ids=torch.tensor([row["input_ids"]]), labels=torch.tensor([row["labels"]])).loss
     assert_within(dense.Step(model, [row], None).objective_and_metrics()[1]["loss"], stock)
+
+
+def test_mtp_does_not_reach_across_the_documents_of_one_sample():
+    sample = Sample(np.arange(10, 16), np.arange(11, 17), positions=np.array([0, 1, 2, 3, 0, 1]))
+    ahead = _shifted(collate([sample], pack=False), by=2)
+    assert ahead.inputs[0, :2].tolist() == [12, 13]
+    assert ahead.targets.tolist() == [[13, 14] + [IGNORED] * 4]
+    assert ahead.owners.tolist() == [[0, 0] + [PADDING] * 4]
 
 
 def test_a_resumed_run_is_the_same_bit_for_bit(tmp_path):

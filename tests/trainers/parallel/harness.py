@@ -64,7 +64,7 @@ MODELS = {
 SECTIONS = {
     "parallelism": ("tp", "pp", "cp", "ep", "layers_per_stage", "zero", "replicas", "offload"),
     "train": ("micro_batch", "recompute", "recompute_layers", "offload_attention", "precision", "loss_scale", "steps"),
-    "model": ("balance_loss",),
+    "model": ("balance_loss", "bias_update"),
     "data": ("pack",),
 }
 

@@ -1,4 +1,4 @@
-"""The balance loss and the experts' load belong to the step's samples, whatever the layout."""
+"""The balance loss, the experts' load and the routers' biases belong to the step's samples, whatever the layout."""
 
 from functools import partial
 from unittest.mock import patch
@@ -11,14 +11,15 @@ from tests.support.reference import MIXTRAL, assert_within, mean_loss, plain_loo
 from tests.trainers.parallel.harness import MODELS, assert_matches_plain_loop, case, deeper, train_with_gradients
 
 DEEPSEEK = deeper(MODELS["deepseek_v3"], 3)
-WEIGHT = 0.1
+WEIGHT, BIAS_RATE = 0.1, 0.01
 balanced = partial(case, balance_loss=WEIGHT)
+steered = partial(balanced, DEEPSEEK, bias_update=BIAS_RATE)
 
 CASES = {
-    1: [balanced(MIXTRAL, micro_batch=8, pack=True, recompute="layer"), balanced(DEEPSEEK, micro_batch=4, zero=3)],
+    1: [balanced(MIXTRAL, micro_batch=8, pack=True, recompute="layer"), steered(micro_batch=4, zero=3)],
     4: [
         balanced(deeper(MIXTRAL, 4), pp=2, layers_per_stage=1, ep=2, zero=3, micro_batch=2, recompute="mlp"),
-        balanced(DEEPSEEK, tp=2, cp=2, ep=4, micro_batch=4, pack=True),
+        steered(tp=2, cp=2, ep=4, micro_batch=4, pack=True),
     ],
 }
 
@@ -43,6 +44,8 @@ def loop_with_balance_loss(model, steps):
         language, tokens = mean_loss(model, rows)
         for hook in hooks:
             hook.remove()
+        for router, load in loads.items() if model.config.model_type == "deepseek_v3" else ():
+            router.e_score_correction_bias += BIAS_RATE * (load.float().mean() - load).sign()
         relative = torch.cat([load / load.float().mean() for load in loads.values()])
         balance = sum(losses) / len(rows)
         figures.append(

@@ -98,9 +98,16 @@ class SparseAttention(DeepseekV32Attention):
         return torch.cat([F.pad(part, (0, width - part.size(-1)), value=NO_KEY) for part in parts], dim=1)
 
     def _attend(self, queries: Tensors, keys: Tensors, chosen: Tensor | None, share: RowShare) -> Tensors:
+        (query, query_rope), (latent, key_rope) = queries, keys
         parts = [
             sparse_attention(
-                *map(span.queries, queries), *map(span.keys, keys), span.choices(chosen), self.scaling, span.starts
+                span.queries(query),
+                span.queries(query_rope),
+                span.keys(latent),
+                span.keys(key_rope),
+                span.choices(chosen),
+                self.scaling,
+                span.starts,
             )
             for span in share.spans
         ]
