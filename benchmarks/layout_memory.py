@@ -49,7 +49,6 @@ MODELS = {
     },
     "qwen3": {**DENSE, "model_type": "qwen3", "head_dim": 16, "tie_word_embeddings": True},
     "mistral": {**DENSE, "model_type": "mistral", "sliding_window": 32},
-    "gpt2": {"model_type": "gpt2", "vocab_size": 256, "n_embd": 64, "n_layer": 4, "n_head": 8, "attn_pdrop": 0.0},
     "v3": {**LATENT, "model_type": "deepseek_v3"},
     "v32": {**LATENT, "model_type": "deepseek_v32", "index_n_heads": 4, "index_head_dim": 16, "index_topk": 32},
 }

@@ -1,0 +1,180 @@
+"""Says whether a run would work and fit. It needs no device, data or weights, and starts and downloads nothing."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from omegaconf import OmegaConf
+
+from manyhead.commands.arguments import Parser
+from manyhead.commands.job import ENTRY_POINT, input_problems, refuse_with
+from manyhead.conf.checks import config_problems, input_settings_problems
+from manyhead.conf.compose import Composer, Composition
+from manyhead.conf.errors import Refusal, refuse_any
+from manyhead.conf.hydra_app import PRIMARY
+from manyhead.conf.layout import Parallelism
+from manyhead.conf.overrides import quoted
+from manyhead.conf.schema import Cluster, Config, known
+from manyhead.launchers.attempt import agent_command
+from manyhead.launchers.console import say
+from manyhead.launchers.environment import LOOPBACK, environment, in_force
+from manyhead.launchers.machine import fit_to_machine
+from manyhead.trainers.accelerator import GIB
+from manyhead.trainers.data.notes import describe_sample
+from manyhead.trainers.data.peek import peek
+from manyhead.trainers.data.tokenizer import Tokenizer
+from manyhead.trainers.planning.alternatives import Search
+from manyhead.trainers.planning.anatomy import Anatomy
+from manyhead.trainers.planning.disk import disk
+from manyhead.trainers.planning.inputs import complete_model, local_folder
+from manyhead.trainers.planning.memory import Capacity, estimate, with_micro_batch
+from manyhead.trainers.planning.plan import Launch, Plan
+from manyhead.trainers.planning.report import report
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser("plan", __doc__)
+    parser.add_overrides()
+    parser.add_argument("--json", action="store_true", help="print one JSON object, and nothing else")
+    arguments = parser.read(argv)
+    composer = Composer(arguments.config_dir)
+    plan = Planner(composer, composer.compose(quoted(arguments.overrides))).plan()
+    say(json.dumps(plan.as_json(), indent=2) if arguments.json else report(plan))
+    return 0
+
+
+class Planner:
+    """Takes a launch's steps, and notes what is missing where a launch would refuse."""
+
+    def __init__(self, composer: Composer, composition: Composition) -> None:
+        self.composer, self.composition, self.cfg = composer, composition, composition.cfg
+        self.needed: list[str] = []
+        self.assumptions: list[str] = []
+
+    def plan(self) -> Plan:
+        cfg = self.cfg
+        self._refuse_bad_settings()
+        self._size_cluster()
+        refused_here = fit_to_machine(cfg)
+        capacity, tokenizer = self._capacity(), self._complete_model()
+        problems = list(self._layout_problems(cfg))
+        self._refuse_unless_layout_is_at_fault(problems)
+        model = Anatomy(cfg)
+        sample = self._sample(tokenizer, model)
+        self.assumptions += _limits(cfg, model)
+
+        plan = Plan(
+            cfg=cfg if problems else with_micro_batch(cfg),
+            model=model,
+            capacity=capacity,
+            problems=problems,
+            memory=None if problems else estimate(cfg, model),
+            alternatives=[],
+            disk=disk(cfg, model),
+            launch=self._launch(refused_here),
+            sample=sample,
+            assumptions=self.assumptions,
+        )
+        search = Search(cfg, model, capacity, works=lambda other: not any(self._layout_problems(other)))
+        return plan if plan.fits else replace(plan, alternatives=search.alternatives())
+
+    def _refuse_bad_settings(self) -> None:
+        """A lack of weights is no fault of the settings."""
+        cfg, command_line = self.cfg, self.composition.command_line
+        problems = list(input_settings_problems(cfg, command_line))
+        if not cfg.model.pretrained and cfg.model.from_scratch is False:
+            cfg.model.from_scratch = True
+        faults = list(input_settings_problems(cfg, command_line))
+        sweeps = ["`plan` is for one run. Leave the sweep out."] if self.composition.choices["sweep"] else []
+        refuse_with(self.composition, faults + sweeps)
+        self.needed += [problem for problem in problems if problem not in faults]
+
+    def _refuse_unless_layout_is_at_fault(self, problems: list[str]) -> None:
+        """No layout mends a problem that one plain process has too."""
+        train = replace(self.cfg.train, micro_batch=None)
+        alone = replace(self.cfg, cluster=Cluster(devices=1), parallelism=Parallelism(), train=train)
+        refuse_any(problem for problem in self._layout_problems(alone) if problem in problems)
+
+    def _size_cluster(self) -> None:
+        cfg, cluster = self.cfg, self.cfg.cluster
+        if cluster.nodes > 1 or self.composition.command_line.gives("cluster.nodes"):
+            cluster.devices = cluster.devices or cfg.hardware.devices
+        elif cfg.made_for and not cluster.devices:
+            on_a_node = cfg.hardware.devices or cfg.made_for
+            cluster.devices = math.gcd(cfg.made_for, on_a_node) if cfg.made_for > on_a_node else cfg.made_for
+            cluster.nodes = cfg.made_for // cluster.devices
+            self.assumptions.append(f"The recipe's own {cfg.made_for} devices. Give cluster.nodes to plan for others.")
+
+    def _capacity(self) -> Capacity:
+        hardware, ranks = self.cfg.hardware, known(self.cfg.cluster.devices)
+        if hardware.memory_gib:
+            return Capacity(int(hardware.memory_gib * GIB), "hardware.memory_gib")
+        if hardware.device == "cpu":
+            if self.cfg.made_for:
+                self.assumptions.append("This machine's CPU. Name a cluster's hardware, as in hardware=a100_ib.")
+            shared = f", shared by {ranks} ranks" if ranks > 1 else ""
+            return Capacity(psutil.virtual_memory().total // ranks, f"this machine's main memory{shared}")
+        if hardware.device == "cuda" and torch.cuda.is_available():
+            device = torch.cuda.get_device_properties(0)
+            return Capacity(device.total_memory, f"this machine's {device.name}")
+        raise Refusal(f"The memory of a {hardware.device} device is unknown here. Give hardware.memory_gib.")
+
+    def _complete_model(self) -> Tokenizer | None:
+        model = self.cfg.model
+        folder = local_folder(model.pretrained, model.revision, "config.json") if model.pretrained else None
+        if model.pretrained and not folder:
+            model.config = self._architecture_of_recipe() | model.overrides
+            self.assumptions.append(f"The recipe's architecture, as {model.pretrained} is not on this machine.")
+        tokenizer, needed = complete_model(self.cfg, folder)
+        self.needed += needed
+        return tokenizer
+
+    def _architecture_of_recipe(self) -> dict[str, Any]:
+        """Only a recipe that continues from weights says what those are like."""
+        recipe = self.composer.loader.plain(PRIMARY, [f"recipe='{self.composition.choices['recipe']}'"])
+        model: Any = OmegaConf.to_container(recipe.model, resolve=True)
+        if self.cfg.rehearse or model.get("from_scratch") is not False or not model.get("config"):
+            raise Refusal(
+                f"model.pretrained={self.cfg.model.pretrained} is neither a folder nor in the local Hub cache, and "
+                "`plan` downloads nothing. Give a folder that holds its config.json, or run `prepare` first."
+            )
+        return model["config"]
+
+    def _sample(self, tokenizer: Tokenizer | None, model: Anatomy) -> str | None:
+        self.needed += (missing := list(input_problems(self.cfg)))
+        try:
+            sample = peek(self.cfg, tokenizer, model.vocabulary) if self.cfg.data.path else None
+        except (Refusal, OSError) as error:
+            self.needed += [] if any(str(error) in problem for problem in missing) else [str(error)]
+            return None
+        return sample and describe_sample(sample, tokenizer)
+
+    def _layout_problems(self, cfg: Config) -> Iterator[str]:
+        for problem in config_problems(cfg, self.composition.command_line):
+            yield problem.partition(" The nearest layouts that work")[0]  # those may not fit
+        if (on_a_node := cfg.hardware.devices) and known(cfg.cluster.devices) > on_a_node:
+            yield (
+                f"cluster.devices={cfg.cluster.devices} counts the devices of one node, and hardware.devices is "
+                f"{on_a_node}. Give cluster.nodes={math.ceil(cfg.world_size / on_a_node)} instead."
+            )
+
+    def _launch(self, refused_here: list[str]) -> Launch:
+        cfg = self.cfg
+        variables = in_force(cfg, environment(cfg))
+        if cfg.cluster.nodes > 1:
+            between_nodes = {name: value for name, value in variables.items() if value != LOOPBACK}
+            return Launch(between_nodes, None, self.needed, refused_here)
+        command = agent_command(Path(cfg.output_root, cfg.experiment, "vN"), 1, ENTRY_POINT)
+        return Launch(variables, command, self.needed, refused_here)
+
+
+def _limits(cfg: Config, model: Anatomy) -> Iterator[str]:
+    if not model.family:
+        yield f"Rough activations: {cfg.model.config['model_type']} is not among the declared families."
+    if cfg.parallelism.ep > 1:
+        yield "An even load on the experts. A rank whose experts are busier needs more."

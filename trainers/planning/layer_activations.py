@@ -1,0 +1,183 @@
+"""What one layer keeps for the backward pass, for one micro-batch of full rows.
+
+Each term is a tensor that the plain PyTorch form of an operation saves. Fused kernels save less.
+"""
+
+import math
+from typing import NamedTuple
+
+from manyhead.conf.schema import Config, known
+from manyhead.trainers.kernels.attention import TILE
+from manyhead.trainers.kernels.sparse import BLOCK_ELEMENTS, BLOCK_QUERIES
+from manyhead.trainers.planning.anatomy import Anatomy, Block
+from manyhead.trainers.planning.footprint import FP32, ITEM_BYTES
+
+INT32, INT64 = 4, 8
+NORMS = ("input_layernorm", "post_attention_layernorm", "enorm", "hnorm", "shared_head.norm")  # the last three: MTP
+
+
+class Saved(NamedTuple):
+    """In bytes. Recomputation and offload each free some of these parts."""
+
+    norms: int
+    attention: int
+    mlp: int
+
+
+class LayerActivations:
+    def __init__(self, cfg: Config, model: Anatomy) -> None:
+        self.cfg, self.model, self.config = cfg, model, model.config
+        layout = cfg.parallelism
+        self.tp, self.item = layout.tp, ITEM_BYTES[cfg.train.precision]
+        self.tokens = known(cfg.train.micro_batch) * cfg.train.seq_len // layout.cp  # in attention and dense MLPs
+        self.own_tokens = self.tokens // layout.tp  # between them
+        self.is_latent = hasattr(self.config, "kv_lora_rank")  # as DeepSeek's attention is
+        self.autocasts = layout.engine == "deepspeed" and layout.zero == 0 and self.item < FP32
+        self.stream_item = FP32 if self.autocasts else self.item  # of the hidden states between layers
+        self.hidden_states = self.own_tokens * model.width * self.stream_item
+
+    def saved(self, layer: Block) -> Saved:
+        if not self.model.family:
+            return self._roughly(layer)
+        norms = sum(self.norm(layer, name) for name in NORMS) + self.inputs(layer, 2 * self.model.width, "eh_proj")
+        attention = self._latent_attention if self.is_latent else self._attention
+        if self.model.family.sparse:
+            attention = self._sparse_attention
+        if "mlp.experts.down_proj" in layer.by_name:
+            mlp = self.own_tokens * self._experts(layer)
+        else:
+            mlp = self.tokens * self._gated_mlp(layer, "mlp", parts=self.tp)
+        return Saved(self.own_tokens * norms, self.tokens * attention(layer), mlp)
+
+    def attention_block(self) -> int:
+        """Plain attention works on a block of queries at a time: its keys or scores, each with a gradient."""
+        cfg, heads = self.cfg, getattr(self.config, "num_attention_heads", 0)
+        rows, length = known(cfg.train.micro_batch), cfg.train.seq_len
+        if self.model.family and self.model.family.sparse:
+            widest = max(heads, self.config.kv_lora_rank + self.config.qk_rope_head_dim)
+            attended = (
+                heads * length if cfg.model.indexer.stage == "dense" else widest * min(length, self.config.index_topk)
+            )
+            per_query = max(attended, self.config.index_n_heads * length)
+            return 4 * FP32 * min(BLOCK_ELEMENTS, rows * min(BLOCK_QUERIES, length) * per_query)
+        is_tiled = cfg.kernels == "plain" or (cfg.parallelism.cp > 1 and self._is_masked())
+        return is_tiled * 4 * FP32 * rows * min(TILE, length) * heads // self.tp * length // cfg.parallelism.cp
+
+    # Everything below is in bytes for one token.
+
+    def norm(self, block: Block, name: str) -> int:
+        """The input in fp32, and its normalised form for the weight's gradient."""
+        weight = block.by_name.get(f"{name}.weight")
+        return FP32 + weight.size * (FP32 + self.stream_item * weight.trained) if weight else 0
+
+    def inputs(self, block: Block, width: int, *projections: str) -> int:
+        """Of linear modules that read the same tensor. A frozen one needs none of it."""
+        lora = self.cfg.model.lora
+        adapters = sum(block.trains(f"{name}.lora_A") for name in projections)
+        readers = sum(map(block.trains, projections))
+        dropped = adapters if lora and lora.dropout else 0  # each has its own thinned copy, and the mask
+        copies = readers - dropped if self.autocasts else readers > dropped
+        return self.item * (width * (copies + 2 * dropped) + (adapters * lora.rank if lora else 0))
+
+    def _attention(self, layer: Block) -> int:
+        config = self.config
+        heads, key_heads = config.num_attention_heads // self.tp, config.num_key_value_heads // self.tp
+        size = getattr(config, "head_dim", None) or self.model.width // config.num_attention_heads
+        inputs = self.inputs(layer, self.model.width, "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+        norms = heads * self.norm(layer, "self_attn.q_norm") + key_heads * self.norm(layer, "self_attn.k_norm")
+        return inputs + norms + self._attend(layer, heads, key_heads, size, size, size)
+
+    def _latent_attention(self, layer: Block) -> int:
+        config, heads = self.config, self.config.num_attention_heads // self.tp
+        key, value = config.qk_nope_head_dim + config.qk_rope_head_dim, config.v_head_dim
+        return self._latents(layer) + self._attend(layer, heads, heads, key, value, value + config.qk_nope_head_dim)
+
+    def _sparse_attention(self, layer: Block) -> int:
+        """Every head has a query and an output as wide as the latent, and a rank has the keys of the whole row."""
+        config, stage, cp = self.config, self.cfg.model.indexer.stage, self.cfg.parallelism.cp
+        heads, key = config.num_attention_heads // self.tp, config.kv_lora_rank + config.qk_rope_head_dim
+        queries, copies_of_keys = self.item * heads * key, 1 if cp == 1 else 2 * cp  # one for each of two chunks
+        attention = queries + FP32 * key * copies_of_keys
+        chosen = INT32 * min(config.index_topk, self.cfg.train.seq_len)
+        around = self.item * heads * (config.qk_nope_head_dim + config.kv_lora_rank + config.v_head_dim)
+
+        size = config.index_head_dim
+        indexer = config.index_n_heads * (self.item * size + FP32) // self.tp + size * (
+            self.item + FP32 * copies_of_keys
+        )
+        if stage == "dense":
+            return attention + indexer + self.item * (self.model.width + config.q_lora_rank)
+        total = self._latents(layer) + attention + chosen + around
+        if stage:  # under tensor parallelism, its loss has its own copy of the queries
+            total += indexer + FP32 * key * copies_of_keys + (queries + chosen // self.tp) * (self.tp > 1)
+        return total
+
+    def _latents(self, layer: Block) -> int:
+        config = self.config
+        first = ("self_attn.q_proj", "self_attn.q_a_proj", "self_attn.kv_a_proj_with_mqa")
+        return (
+            self.inputs(layer, self.model.width, *first)
+            + self.norm(layer, "self_attn.q_a_layernorm")
+            + self.inputs(layer, config.q_lora_rank or 0, "self_attn.q_b_proj")
+            + self.norm(layer, "self_attn.kv_a_layernorm")
+            + self.inputs(layer, config.kv_lora_rank, "self_attn.kv_b_proj")
+        )
+
+    def _attend(self, layer: Block, heads: int, key_heads: int, key: int, value: int, around_value: int) -> int:
+        """`around_value` is the size of the tensor that a value is a view of, which stays whole."""
+        length, in_ring = self.cfg.train.seq_len, self.cfg.parallelism.cp > 1
+        masked = not in_ring and self._is_masked()
+        key_heads = heads if masked else key_heads  # transformers repeats them beside a mask
+        output = self.inputs(layer, heads * value, "self_attn.o_proj")
+
+        if not in_ring and self._forms_all_scores(grouped=key_heads < heads, unequal=key != value):
+            copies = 3 if self.config.attention_dropout else 1  # the probabilities, the mask and their product
+            return FP32 * heads * (2 * key + value + copies * length) + output
+        operands = self.item * (heads * key + key_heads * (key + around_value))
+        return operands + max(output, self.item * heads * value) + FP32 * heads + masked * self.item * length
+
+    def _is_masked(self) -> bool:
+        window = getattr(self.config, "sliding_window", None) or math.inf
+        return self.cfg.data.mask_documents or window < self.cfg.train.seq_len
+
+    def _forms_all_scores(self, grouped: bool, unequal: bool) -> bool:
+        """Where torch's attention has no fused kernel."""
+        if self.cfg.kernels == "plain":
+            return False
+        if self.cfg.hardware.device == "cpu":
+            return unequal or self.config.attention_dropout > 0
+        return grouped and self.item == FP32
+
+    def _gated_mlp(self, layer: Block, name: str, parts: int = 1) -> int:
+        """The input, the gate before and after its activation, the other factor, and their product."""
+        down = layer.by_name.get(f"{name}.down_proj.weight") or layer.by_name[f"{name}.down_proj.base_layer.weight"]
+        inner = down.shape[1] // parts
+        inputs = self.inputs(layer, self.model.width, f"{name}.gate_proj", f"{name}.up_proj")
+        return inputs + 3 * self.item * inner + self.inputs(layer, inner, f"{name}.down_proj")
+
+    def _experts(self, layer: Block) -> int:
+        """With an even load, a rank serves as many rows as it sends."""
+        down = layer.by_name["mlp.experts.down_proj"]
+        experts, width, inner = down.shape
+        row = self.item * (width + 3 * inner + down.trained * (width + inner)) + 4 * INT64
+        router_item = FP32 if self.is_latent else self.item  # DeepSeek routes in fp32
+        router_input = layer.trains("mlp.gate") * width * router_item
+        total = FP32 * experts + router_input + self.model.choices(down) * row
+
+        for shared in ("mlp.shared_experts", "mlp.shared_expert"):
+            if any(name.startswith(f"{shared}.") for name in layer.by_name):
+                total += self._gated_mlp(layer, shared)
+                total -= router_input if router_item == self.item else 0  # the same tensor
+        return total + ("mlp.shared_expert_gate.weight" in layer.by_name) * self.item * width
+
+    def _roughly(self, layer: Block) -> Saved:
+        """For a family with no declaration: each matrix keeps its input and twice its output."""
+        matrices = [weight for weight in layer.weights if len(weight.shape) > 1]
+        widths = sum(
+            (self.model.choices(each) if each.is_routed else 1) * (sum(each.shape[-2:]) + max(each.shape[-2:]))
+            for each in matrices
+        )
+        heads = 0 if self.model.uses_sdpa else getattr(self.config, "num_attention_heads", 0)
+        scores = heads * self.cfg.train.seq_len * (FP32 + self.item)
+        norms = 2 * self.model.width * (FP32 + self.item)
+        return Saved(self.tokens * norms, self.tokens * scores, self.tokens * self.item * widths)

@@ -1,0 +1,65 @@
+"""Memory on the fullest device and the fullest host, and whether the device has room."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from manyhead.conf.layout_checks import default_micro_batch
+from manyhead.conf.schema import Config, known
+from manyhead.trainers.planning.activations import Activations
+from manyhead.trainers.planning.anatomy import Anatomy
+from manyhead.trainers.planning.deepspeed_state import deepspeed_state
+from manyhead.trainers.planning.footprint import FP32, Footprint
+from manyhead.trainers.planning.torch_state import torch_state
+
+RESERVE = 0.1  # of a device, for what is no tensor: the runtime, communication buffers and fragmentation
+
+
+@dataclass(frozen=True)
+class Memory:
+    pipeline_rank: int  # of the fullest device
+    device: Counter[str]  # bytes, by kind
+    host: Counter[str]  # of one node
+    needed: int  # of what `Capacity` measures
+
+
+@dataclass(frozen=True)
+class Capacity:
+    size: int  # bytes for one rank
+    source: str
+
+    @property
+    def usable(self) -> int:
+        return int(self.size * (1 - RESERVE))
+
+
+def with_micro_batch(cfg: Config) -> Config:
+    return replace(cfg, train=replace(cfg.train, micro_batch=cfg.train.micro_batch or default_micro_batch(cfg)))
+
+
+def estimate(cfg: Config, model: Anatomy) -> Memory:
+    """For a layout without problems."""
+    ranks = list(footprints(with_micro_batch(cfg), model))
+    fullest = max(ranks, key=lambda rank: rank.at_peak.total())
+    host = max((rank.host for rank in ranks), key=Counter.total)
+    needed = fullest.at_peak.total() + (host.total() if cfg.hardware.device == "cpu" else 0)
+
+    # The export comes after the training has let go of its memory. Each rank then reads one module at a time.
+    if cfg.export.enabled and (export := 2 * FP32 * model.largest_weight) > host.total():
+        host = Counter(export=export)
+    on_node = Counter({kind: size * known(cfg.cluster.devices) for kind, size in host.items()})
+    return Memory(ranks.index(fullest), fullest.at_peak, +on_node, needed)
+
+
+def footprints(cfg: Config, model: Anatomy) -> Iterator[Footprint]:
+    """Of each pipeline rank."""
+    layout, activations = cfg.parallelism, Activations(cfg, model)
+    if layout.engine == "deepspeed":
+        yield deepspeed_state(cfg, model) + activations.of_rank(0)
+        return
+    for rank in range(layout.pp):
+        is_first, is_last = rank == 0, rank == layout.pp - 1
+        layers = [model.layers[index] for stage in activations.stages[rank :: layout.pp] for index in stage]
+        embeds = is_first or (is_last and (model.is_tied or bool(model.mtp)))
+        ends = [model.embedding] * embeds + [model.head] * is_last
+        yield torch_state(cfg, layers + model.mtp * is_last, ends) + activations.of_rank(rank)
