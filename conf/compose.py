@@ -27,6 +27,7 @@ from manyhead.conf.secrets import is_secret, secrets_in
 from manyhead.conf.user_files import Site, stage
 
 OmegaConf.register_new_resolver("mul", lambda a, b: float(f"{a * b:.15g}"), replace=True)
+OmegaConf.register_new_resolver("length", lambda s, e: f"steps{s}" if s else f"epochs{e}", replace=True)
 OmegaConf.register_new_resolver("sci", lambda x: "{:g}e{:g}".format(*map(float, f"{x:e}".split("e"))), replace=True)
 
 

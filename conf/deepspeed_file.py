@@ -134,6 +134,8 @@ def _is_switched_off(key: str, cfg: Config) -> bool:
     section, _, name = key.rpartition(".")
     if section == "fp16":
         return name != "enabled" and cfg.train.precision != "fp16"
+    if section == OFFLOAD_WEIGHTS and cfg.parallelism.zero != 3:  # DeepSpeed reads it at that stage only
+        return True
     return name == "pin_memory" and section not in OFFLOADED[cfg.parallelism.offload]
 
 

@@ -18,6 +18,7 @@ FRESH_WEIGHTS_AND_BUILT_IN_DATA = {
     "model.config.bos_token_id": None,
     "model.config.eos_token_id": None,
     "model.overrides": {},
+    "parallelism.deepspeed_config": None,  # it was written for the real size and precision
     "data.path": f"{BUILTIN}text",
     "data.eval_path": None,
     "data.columns": {},

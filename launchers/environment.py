@@ -19,6 +19,10 @@ TUNING = ("NCCL_", "GLOO_", "TORCH_", "PYTORCH_", "CUDA_", "CUBLAS_", "NVIDIA_TF
 TUNING += ("HCCL_", "ASCEND_", "ACL_", "TASK_QUEUE_", "CPU_AFFINITY_")
 _OF_A_PLACE = re.compile(r"IFNAME|_HCA|GID_INDEX|ADDR|PORT$|VISIBLE_DEVICES|(_|^)(HOME|PATH|DIR|FILE)$")
 
+# Found in many launch scripts.
+UNREAD = ("NCCL_IB_CUDA_SUPPORT", "NCCL_SOCKET_TIMEOUT")
+NCCL_LEVELS = ("VERSION", "WARN", "INFO", "ABORT", "TRACE")
+
 ALWAYS = {
     "PYTHONUNBUFFERED": "1",
     "TOKENIZERS_PARALLELISM": "false",
@@ -57,10 +61,13 @@ def report_conflicts(cfg: Config, recorded: Mapping[str, str] | None = None) -> 
             if earlier != value and earlier_source != "manyhead" and not name.endswith("PATH"):
                 log.warning("%s=%s from %s replaces %s from %s.", name, value or "", source, earlier, earlier_source)
             given[name] = value, source
+    for name, (value, source) in given.items():
+        if value and (name in UNREAD or (name == "NCCL_DEBUG" and value.upper() not in NCCL_LEVELS)):
+            log.warning("%s=%s from %s does nothing: NCCL does not know it.", name, value, source)
 
 
 def _layers(cfg: Config, recorded: Mapping[str, str]) -> list[tuple[str, Mapping[str, str | None]]]:
-    defaults = ALWAYS | {"NCCL_SOCKET_IFNAME": LOOPBACK}
+    defaults = ALWAYS | ({"NCCL_SOCKET_IFNAME": LOOPBACK} if cfg.hardware.device == "cuda" else {})
     if cfg.train.deterministic:
         defaults["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     return [

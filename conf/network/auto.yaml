@@ -1,2 +1,2 @@
-# NCCL and gloo choose for themselves.
+# No adapter or interface is named. A run on one node talks over loopback.
 env: {}

@@ -4,7 +4,7 @@ defaults:
   - skywork_sft
   - _self_
 
-run_name: Skywork-13B-Base-pt-peaklr${sci:${optim.lr}}-steps${train.steps}-gbs${train.global_batch}
+run_name: Skywork-13B-Base-pt-peaklr${sci:${optim.lr}}-${length:${train.steps},${train.epochs}}-gbs${train.global_batch}
 
 data:
   template: auto

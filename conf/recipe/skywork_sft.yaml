@@ -4,7 +4,7 @@ defaults:
   - override /parallelism: zero3_offload
 
 made_for: 16
-run_name: Skywork-13B-Base-sft-peaklr${sci:${optim.lr}}-steps${train.steps}-gbs${train.global_batch}
+run_name: Skywork-13B-Base-sft-peaklr${sci:${optim.lr}}-${length:${train.steps},${train.epochs}}-gbs${train.global_batch}
 
 parallelism:
   offload: all

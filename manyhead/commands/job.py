@@ -75,7 +75,7 @@ def _anchor_paths(cfg: Config) -> None:
     cfg.output_root = anchored(cfg.output_root)
     data.path, data.eval_path = ([anchored(entry) for entry in entries] for entries in (data.path, data.eval_path))
     data.cache_dir = anchored(data.cache_dir or f"{cfg.output_root}/.cache")
-    if _template_file(cfg):
+    if template_file(cfg):
         data.template = anchored(data.template)
     model.pretrained, model.tokenizer = (
         anchored(name) if name and looks_like_path(name) else name for name in (model.pretrained, model.tokenizer)
@@ -85,7 +85,7 @@ def _anchor_paths(cfg: Config) -> None:
     layout.deepspeed_config = layout.deepspeed_config and anchored(layout.deepspeed_config)
 
 
-def _template_file(cfg: Config) -> Path | None:
+def template_file(cfg: Config) -> Path | None:
     template = cfg.data.template
     is_file = "{" not in template and template not in ("auto", "tokenizer", "none")
     return Path(template).expanduser() if is_file else None
@@ -150,7 +150,7 @@ class Job:
         save_assets(cfg, self.files, self.data, run.assets)
         if any(composer.own_options.iterdir()):
             shutil.copytree(composer.own_options, run.inputs / "conf")
-        for file in filter(None, [composer.site.path, _template_file(cfg)]):
+        for file in filter(None, [composer.site.path, template_file(cfg)]):
             provenance.copy_redacted(file, run.inputs / file.name)
 
         if cfg.checkpoint.dir:

@@ -18,7 +18,7 @@ COMMANDS = {
     "export": "DIR: turn a checkpoint into a Hugging Face folder",
     "tokenize": "FILES: write text as Megatron .bin/.idx",
 }
-NEED_TORCH = ("plan", "verify", "export")
+NEED_TORCH = ("plan", "prepare", "verify", "export")
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -18,9 +18,15 @@ def main(argv: list[str]) -> int:
     # Devices and layout are not checked: this often runs on a login node.
     refuse_with(composition, [*input_settings_problems(cfg, composition.command_line), *input_problems(cfg)])
 
+    from manyhead.trainers.models.build import build_model
+    from manyhead.trainers.models.pretrained import PretrainedWeights
     from manyhead.trainers.prepare import prepare_model, prepare_samples, weights_fingerprint
 
     files = prepare_model(cfg)
+    # What a worker would refuse is better heard now than after a wait in a queue.
+    build_model(cfg)
+    if files.weights:
+        PretrainedWeights(files.weights, cfg.model.config)
     describe(cfg, prepare_samples(cfg, files.tokenizer))
     weights_fingerprint(cfg, files.weights)
     say(known(cfg.data.cache_dir))

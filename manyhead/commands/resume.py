@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from manyhead.commands.arguments import Parser
-from manyhead.commands.job import attempt, check, derive, launch_record, prepared_record, refuse_with
+from manyhead.commands.job import attempt, check, derive, launch_record, prepared_record, refuse_with, template_file
 from manyhead.conf.compose import Composer, Composition
 from manyhead.conf.errors import Refusal, refuse_any
 from manyhead.conf.frozen import Values, is_within, leaves, lookup, to_values
@@ -69,6 +69,8 @@ def _amended(run: RunFolder, composer: Composer, overrides: list[str]) -> Compos
     before, values = run.config(), run.values()
     if copy := run.manifest()["prepared"]["deepspeed_config"]:
         values["parallelism"]["deepspeed_config"] = str(run.inputs / copy)
+    if (template := template_file(before)) and (run.inputs / template.name).exists():
+        values["data"]["template"] = str(run.inputs / template.name)
     values["checkpoint"]["load_optimizer"] = True  # false holds for one resume
     _find_places_afresh(values, composer)
     composition = composer.amend(values, overrides)
@@ -103,9 +105,10 @@ def _fixed_problems(run: RunFolder, before: Config, composition: Composition) ->
         if is_within(key, *FIXED) and key not in composition.problems:
             yield f"{key} cannot change at a resume, since steps were taken under it. Start a new run instead."
     if cfg.parallelism.engine != before.parallelism.engine:
+        export = f"{command_name()} export {run.path}{' --merge-lora' * bool(cfg.model.lora)}"
         yield (
             f"A resume cannot change the engine from {before.parallelism.engine} to {cfg.parallelism.engine}. Write "
-            f"the weights with `{command_name()} export {run.path}`, and give them to a new run as model.pretrained."
+            f"the weights with `{export}`, and give them to a new run as model.pretrained."
         )
 
 

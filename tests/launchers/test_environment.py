@@ -33,10 +33,11 @@ def test_precedence(tmp_path, monkeypatch, inherited, site, overrides, expected)
 def test_conflicts_are_printed_and_secrets_are_not_recorded(monkeypatch, caplog):
     monkeypatch.setenv("NCCL_DEBUG", "TRACE")
     monkeypatch.setenv("TORCH_HUB_TOKEN", "dummy-dummy")
-    cfg = Composer().compose(["hardware=a100_ib"]).cfg
+    cfg = Composer().compose(["hardware=a100_ib", "env.NCCL_IB_CUDA_SUPPORT=1"]).cfg
     with caplog.at_level(logging.WARNING):
         report_conflicts(cfg)
     assert "NCCL_DEBUG=TRACE from the inherited environment replaces WARN from the hardware preset" in caplog.text
+    assert caplog.text.count("does nothing") == 1 and "NCCL_IB_CUDA_SUPPORT=1" in caplog.text
     assert "TORCH_HUB_TOKEN" in environment(cfg).keys() - in_force(cfg, environment(cfg)).keys()
 
 
