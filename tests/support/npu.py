@@ -5,6 +5,7 @@ that have no backward pass on a device have none here.
 """
 
 from collections import Counter
+from contextlib import contextmanager
 from functools import wraps
 from types import SimpleNamespace
 
@@ -24,6 +25,13 @@ def operator(function):
 
     OPERATORS[function.__name__] = function
     return counted
+
+
+@contextmanager
+def own_graph():
+    """For gradients inside an operator, of which the caller's recomputation and offloading must see nothing."""
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
+        yield
 
 
 def require(condition, what):
@@ -145,7 +153,7 @@ def npu_fusion_attention_grad(
     dtype = one_dtype(query, dy, attention_in)
     require(softmax_max.shape == softmax_sum.shape == (*query.shape[:3], 8), "the statistics come in 8 copies")
     require(one_dtype(softmax_max, softmax_sum) == torch.float32, "the statistics must be fp32")
-    with torch.enable_grad():
+    with own_graph():
         inputs = [tensor.detach().double().requires_grad_() for tensor in (query, key, value)]
         scores = masked_scores(*inputs, head_num, input_layout, atten_mask, scale_value, sparse_mode)
         weights = (scores - softmax_max[..., 7:]).exp() / softmax_sum[..., 7:]
@@ -239,7 +247,7 @@ def npu_sparse_lightning_indexer_grad_kl_loss(
     dtype = sparse_inputs(query, key, query_index, key_index, weights, query_rope, key_rope, within_limits=fits)
     require(softmax_max.shape == softmax_sum.shape == (len(query), 1, *query.shape[1:3]), "the statistics' shape")
 
-    with torch.enable_grad():
+    with own_graph():
         learners = [tensor.detach().double().requires_grad_() for tensor in (query_index, key_index, weights)]
         loss = 0
         for row, place, seen in each_query(query, key):

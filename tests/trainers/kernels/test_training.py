@@ -102,7 +102,7 @@ def test_under_autocast_the_operators_get_one_dtype(tmp_path):
     job = Run("autocast", MODELS["qwen3_moe"], settings, set()).job(tmp_path)
     ((rows, operators, warnings),) = on_ranks(2, train_on_ascend, [job], [None])
     assert_same_curve(rows, plain_loop(starting_model(job.model), in_steps(ROWS)), tolerance=2e-2)
-    assert (operators, warnings) == (LAYERS - {"npu_rotary_mul"} | ATTENTION | EXPERTS, [])
+    assert (operators, warnings) == (LAYERS | ATTENTION | EXPERTS, [])
 
 
 @pytest.mark.parametrize(
