@@ -1,5 +1,6 @@
 """Counts the bytes of the tensors that a real engine holds on this rank, while it takes real steps on the CPU."""
 
+import time
 import weakref
 from collections import Counter
 from collections.abc import Iterable
@@ -93,6 +94,7 @@ class Probe:
             self._take_stock()
 
     def _take_stock(self) -> None:
+        time.sleep(0.05)  # gloo's threads let go of a finished collective's buffers only when they next run
         self._note_weights(weight for root in self.roots for weight in root.parameters())
         self._note_weights(weight for group in self.adam.param_groups for weight in group["params"])
         moments = _storages(state[moment] for state in self.adam.state.values() for moment in MOMENTS)

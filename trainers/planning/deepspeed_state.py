@@ -42,8 +42,8 @@ class _Ranks:
         model, need = self.model, Footprint()
         need.device.update(weights=FP32 * model.size, gradients=FP32 * model.trained)
         need.device["optimizer"] = MOMENTS * model.trained
-        if self.item < FP32:  # autocast's copies, which the backward pass reads
-            need.device["gathered"] = self.item * model.size
+        if self.item < FP32:  # autocast's copies of the weights, which are kept for the backward pass
+            need.device["activations"] = self.item * model.size
         need.passing["layer"] = (self.item + FP32) * model.largest_weight
         need.passing["update"] = FP32 * min(model.trained, ALL_REDUCE_BUCKET + model.largest_weight)
         return need

@@ -19,8 +19,13 @@ RESERVE = 0.1  # of a device, for what is no tensor: the runtime, communication 
 class Memory:
     pipeline_rank: int  # of the fullest device
     device: Counter[str]  # bytes, by kind
-    host: Counter[str]  # of one node
+    host: Counter[str]  # of one node, while it trains
+    export: int  # of one node, afterwards
     needed: int  # of what `Capacity` measures
+
+    @property
+    def host_peak(self) -> int:
+        return max(self.host.total(), self.export)
 
 
 @dataclass(frozen=True)
@@ -44,11 +49,11 @@ def estimate(cfg: Config, model: Anatomy) -> Memory:
     host = max((rank.host for rank in ranks), key=Counter.total)
     needed = fullest.at_peak.total() + (host.total() if cfg.hardware.device == "cpu" else 0)
 
-    # The export comes after the training has let go of its memory. Each rank then reads one module at a time.
-    if cfg.export.enabled and (export := 2 * FP32 * model.largest_weight) > host.total():
-        host = Counter(export=export)
-    on_node = Counter({kind: size * known(cfg.cluster.devices) for kind, size in host.items()})
-    return Memory(ranks.index(fullest), fullest.at_peak, +on_node, needed)
+    devices = known(cfg.cluster.devices)
+    on_node = Counter({kind: size * devices for kind, size in host.items() if size})
+    # Each rank exports one module at a time, of which it holds the fp32 weights and their converted copy.
+    export = cfg.export.enabled * 2 * FP32 * min(devices * model.largest_weight, model.size)
+    return Memory(ranks.index(fullest), fullest.at_peak, on_node, export, needed)
 
 
 def footprints(cfg: Config, model: Anatomy) -> Iterator[Footprint]:

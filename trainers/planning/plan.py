@@ -63,8 +63,9 @@ class Plan:
             "capacity_gib": _gib(self.capacity.size),
             "usable_gib": _gib(self.capacity.usable),
             "rough": model.family is None,
-            "host_memory_gib": memory and _gib(memory.host.total()),
+            "host_memory_gib": memory and _gib(memory.host_peak),
             "host_memory_by_kind_gib": memory and _each_in_gib(memory.host),
+            "export_host_memory_gib": memory and _gib(memory.export),
             "disk_gib": _gib(self.disk.total),
             "checkpoint_gib": _gib(self.disk.checkpoint),
             "problems": self.problems,
@@ -73,7 +74,7 @@ class Plan:
                     "overrides": each.overrides,
                     "world_size": each.world_size,
                     "memory_gib": _gib(each.memory.needed),
-                    "host_memory_gib": _gib(each.memory.host.total()),
+                    "host_memory_gib": _gib(each.memory.host_peak),
                 }
                 for each in self.alternatives
             ],

@@ -17,7 +17,6 @@ KINDS = {
     "logits": "logits",
     "working": "working memory",
     "checkpoint": "checkpoint staging",
-    "export": "the export",
 }
 
 
@@ -88,6 +87,8 @@ def _host(plan: Plan) -> Iterator[str]:
     if plan.memory and (host := plan.memory.host):
         kinds = (f"{label} {_size(host[kind], host.total())}" for kind, label in KINDS.items() if host[kind])
         yield f"{_size(host.total())} a node: {', '.join(kinds)}"
+    if plan.memory and plan.memory.export > plan.memory.host.total():
+        yield f"up to {_size(plan.memory.export)} a node while the final weights are exported"
 
 
 def _disk(plan: Plan) -> Iterator[str]:
@@ -121,16 +122,16 @@ def _verdict(plan: Plan) -> Iterator[str]:
         about = "roughly " if plan.model.family is None else ""
         verdict = "It fits" if plan.fits else "It does not fit"
         yield f"{verdict}: a device needs {about}{_size(plan.memory.needed)}, of the {room}."
-        if plan.fits and plan.memory.host and plan.cfg.hardware.device != "cpu":
-            yield f"Check that each node has {_size(plan.memory.host.total())} of host memory to spare."
+        if plan.fits and plan.cfg.hardware.device != "cpu":
+            yield f"Check that each node has {_size(plan.memory.host_peak)} of host memory to spare."
     else:
         yield "This layout cannot work:"
         yield from (f"  {line}" for line in _listed(plan.problems))
     if plan.alternatives:
-        yield "The nearest that fit. Add one line's overrides to the command:"
+        yield "The nearest that fit the device, if the host has room. Add one line's overrides to the command:"
         yield f"{'device':>12}{'host':>12}"
         for each in plan.alternatives:
-            yield f"{_size(each.memory.needed):>12}{_size(each.memory.host.total()):>12}   {' '.join(each.overrides)}"
+            yield f"{_size(each.memory.needed):>12}{_size(each.memory.host_peak):>12}   {' '.join(each.overrides)}"
     elif not plan.fits:
         yield "No layout near this one works and fits."
     if plan.cfg.cluster.nodes > 1:
