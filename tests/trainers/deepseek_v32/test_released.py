@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from manyhead.conf.compose import Composer
 from manyhead.conf.errors import Refusal
 from manyhead.trainers.models.config import completed, pretrained_fields
 from manyhead.trainers.models.deepseek_v32.start import with_mtp
@@ -105,7 +106,9 @@ def test_a_module_without_a_final_norm_starts_from_the_models(tmp_path):
 
 def test_a_shorter_model_takes_the_first_layers_and_the_mtp_module(tmp_path, caplog):
     layers = release(tmp_path, deeper(FIELDS, 4)).model.layers
-    _, weights = opened(tmp_path, depth=1, num_hidden_layers=2)
+    (tmp_path / "config.json").write_text(json.dumps(completed({}, deeper(FIELDS, 4), "model.config")))
+    overrides = Composer().compose(["recipe=dsv32_4layers"]).cfg.model.overrides
+    _, weights = opened(tmp_path, depth=1, **overrides | {"num_hidden_layers": 2})
     assert "first 2 of the checkpoint's 4 layers" in caplog.text
     for ours, theirs in [(1, 1), (2, 4)]:
         assert torch.equal(
