@@ -4,6 +4,7 @@ Plain Hydra would let a recipe's values for a group survive the naming of anothe
 twice, once for the recipe and once for the named options alone, and the layers are applied here.
 """
 
+import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
@@ -17,18 +18,18 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from manyhead.conf import overrides as grammar
-from manyhead.conf.errors import Refusal, did_you_mean, refuse_any
+from manyhead.conf.errors import Refusal, did_you_mean
 from manyhead.conf.frozen import Values, assign, leaves, lookup, read_values, remove
 from manyhead.conf.hydra_app import PRIMARY, Loader
-from manyhead.conf.layers import GROUPS, Layer
+from manyhead.conf.layers import GROUPS, Layer, supersede_inherited
 from manyhead.conf.rehearsal import miniature_layer, move_to_cpu
 from manyhead.conf.schema import Config
-from manyhead.conf.secrets import is_secret, secrets_in
-from manyhead.conf.user_files import Site, stage
+from manyhead.conf.secrets import is_secret_key, refusal_of_secret, secrets_in
+from manyhead.conf.user_files import Site, own_options
 
-OmegaConf.register_new_resolver("mul", lambda a, b: float(f"{a * b:.15g}"), replace=True)
+OmegaConf.register_new_resolver("mul", lambda a, b: float(f"{float(a) * float(b):.15g}"), replace=True)
 OmegaConf.register_new_resolver("length", lambda s, e: f"steps{s}" if s else f"epochs{e}", replace=True)
-OmegaConf.register_new_resolver("sci", lambda x: "{:g}e{:g}".format(*map(float, f"{x:e}".split("e"))), replace=True)
+OmegaConf.register_new_resolver("sci", lambda x: re.sub(r"\.?0*e\+?(-?)0?", r"e\1", f"{float(x):e}"), replace=True)
 
 
 @dataclass
@@ -42,17 +43,23 @@ class Composition:
 class Composer:
     def __init__(self, config_dir: Path | None = None) -> None:
         self.site = Site.find()
-        self._staging = tempfile.TemporaryDirectory()
-        self.own_options = Path(self._staging.name)
-        if config_dir:
-            stage(config_dir, self.own_options)
-        self.loader = Loader(self.own_options, self._for_hydra)
+        self.own_options = own_options(config_dir) if config_dir else {}
+        self._staging = tempfile.TemporaryDirectory()  # for Hydra, which reads only folders
+        for name, text in self.own_options.items():
+            Path(self._staging.name, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(self._staging.name, name).write_text(text, encoding="utf-8")
+        self.loader = Loader(Path(self._staging.name), self._for_hydra)
 
     def compose(self, overrides: Sequence[str]) -> Composition:
         command_line, for_hydra = grammar.split(overrides, sweeping=False)
         values, hydra, problems = self._layered(command_line, for_hydra)
         choices = {group: hydra.runtime.choices.get(group) for group in GROUPS}
-        return self._finish(values, command_line, choices, problems)
+        composition = self._finish(values, command_line, choices, problems)
+        site = [self.site.common, self.site.recipes.get(choices["recipe"], Layer())]
+        for key in composition.problems:
+            if any(layer.gives(key) for layer in site) and not command_line.gives(key):
+                composition.problems[key] += f" It is set in {self.site.path}."
+        return composition
 
     def amend(self, frozen: Values, overrides: Sequence[str]) -> Composition:
         """A past run's config with overrides. Today's YAML matters only for the groups that they name."""
@@ -77,14 +84,14 @@ class Composer:
         problems = dict(self._drop_unknown_options([self.site.common, command_line]))
         picks = self.site.common.picks | command_line.picks
         recipe = picks.get("recipe") or "quickstart"
-        layers = [self.site.common, self.site.recipes.get(recipe, Layer()), command_line]
+        layers = [self.site.common, self.site.for_recipe(recipe, self.options("recipe")), command_line]
 
         values, hydra = self._hydra({"recipe": recipe, "sweep": picks.get("sweep")}, for_hydra)
         values["experiment"] = values.get("experiment") or recipe.replace("/", "_")
-        miniature = values.pop("miniature", None)
+        miniature, architecture = values.pop("miniature", None), deepcopy(lookup(values, "model.config")) or {}
+        supersede_inherited(values, [Layer.of(file) for file in self.loader.recipe_files(recipe)])
         rehearsal, _ = read_values({key: _last_word(key, values, layers) for key in ("rehearse", "rehearse_on")})
         if rehearsal.rehearse and isinstance(miniature, dict):
-            architecture = deepcopy(lookup(values, "model.config")) or {}
             layers.insert(-1, miniature_layer(miniature, architecture, on_cpu=rehearsal.rehearse_on == "cpu"))
         elif rehearsal.rehearse:
             problems["rehearse"] = f"recipe={recipe} has nothing to rehearse. Give it a `miniature` section."
@@ -140,9 +147,7 @@ class Composer:
                     hint = did_you_mean(option, self.options(group))
                     hint = hint or f" Your own go in DIR/{group}/NAME.yaml, with --config-dir DIR."
                     problem = f"{group}={option} is not one of {', '.join(self.options(group))}.{hint}"
-                    if layer is not layers[-1]:
-                        refuse_any([f"In the site file or the miniature: {problem}"])
-                    yield group, problem
+                    yield group, f"{problem} It is set in {layer.source}." if layer.source else problem
                     del layer.picks[group]
 
 
@@ -180,9 +185,7 @@ def _resolve(values: Values) -> dict[str, str]:
 
 
 def _drop_secrets(values: Values) -> dict[str, str]:
-    keys = [key for key, value in leaves(values) if ("env." in key and is_secret(key)) or secrets_in(str(value))]
+    keys = [key for key, value in leaves(values) if is_secret_key(key) or secrets_in(str(value))]
     for key in keys:
         remove(values, key)
-    return {
-        key: f"{key} would put a secret on record. Export it in your shell; the workers inherit it." for key in keys
-    }
+    return {key: refusal_of_secret(key) for key in keys}

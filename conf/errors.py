@@ -22,7 +22,7 @@ def refuse_any(problems: Iterable[str]) -> None:
         raise Refusal(*distinct)
 
 
-def did_you_mean(word: str, known: Iterable[str], always: bool = False) -> str:
+def did_you_mean(word: str, known: Iterable[str], closeness: float = 0.6) -> str:
     """A sentence to append to a problem, or nothing where no spelling is near."""
-    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0 if always else 0.6)
+    nearest = difflib.get_close_matches(word.lower() if word.isupper() else word, list(known), n=1, cutoff=closeness)
     return f" Did you mean {nearest[0]}?" if nearest else ""

@@ -100,7 +100,7 @@ def _explain(key: str, mistake: Mapping[str, Any], value: Any) -> str:
         keys = [name for name, _ in leaves(to_values(Config(model=Model(lora=Lora()))))] + ["recipe", "sweep"]
         keys += {name.rpartition(".")[0] for name in keys}
         homonyms = [name for name in keys if name.endswith("." + typed.rpartition(".")[2])]
-        hint = did_you_mean(typed, homonyms or keys, always=bool(homonyms))
+        hint = did_you_mean(typed, homonyms or keys, closeness=0 if homonyms else 0.6)
         return f"{typed} is not a setting.{hint or ' `--cfg job` lists them all.'}"
     if mistake["type"] == "literal_error":
         options = re.findall(r"\w+", mistake["ctx"]["expected"].replace(" or ", ", "))

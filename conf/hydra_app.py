@@ -13,9 +13,11 @@ from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import setup_globals
+from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
+from manyhead.conf.errors import Refusal
 from manyhead.conf.layers import DEFAULTS
 
 PRIMARY = "config"
@@ -43,6 +45,12 @@ class Loader(ConfigLoaderImpl):
     ) -> DictConfig:
         return self.layered(overrides, run_mode)
 
+    def recipe_files(self, recipe: str) -> list[Any]:
+        """What each file says, from the first that the recipe inherits from to the recipe's own."""
+        defaults = self.compute_defaults_list(PRIMARY, [f"recipe='{recipe}'"], RunMode.RUN).defaults
+        paths = [path for default in defaults if (path := default.config_path or "").startswith("recipe/")]
+        return [OmegaConf.to_container(file.config) for file in map(self.repository.load_config, paths) if file]
+
     def app(self) -> Hydra:
         return Hydra("manyhead", self)
 
@@ -50,5 +58,8 @@ class Loader(ConfigLoaderImpl):
         """The overrides of each job that the basic sweeper would launch."""
         swept = self.layered(overrides, RunMode.MULTIRUN).hydra.sweeper.get("params") or {}
         arguments = [f"{key}={values}" for key, values in swept.items()] + overrides
-        (jobs,) = BasicSweeper.split_arguments(OverridesParser.create(self).parse_overrides(arguments), None)
+        try:
+            (jobs,) = BasicSweeper.split_arguments(OverridesParser.create(self).parse_overrides(arguments), None)
+        except HydraException as error:
+            raise Refusal(f"Cannot list the sweep's jobs: {error}") from error
         return jobs

@@ -30,6 +30,7 @@ SUPERSEDES = {
 }
 
 DEFAULTS = to_values(Config())
+OPEN_SECTIONS = ("env.", "hardware.env.", "network.env.", "model.config.", "model.overrides.", "data.columns.")
 REMOVED = object()  # the value of `~key`
 
 
@@ -37,11 +38,12 @@ REMOVED = object()  # the value of `~key`
 class Layer:
     picks: dict[str, str | None] = field(default_factory=dict)  # group -> option
     changes: dict[str, Any] = field(default_factory=dict)  # dotted key -> value
+    source: str = ""  # the file, for messages
 
     @classmethod
-    def of(cls, settings: Mapping[str, Any]) -> "Layer":
+    def of(cls, settings: Mapping[str, Any], source: str = "") -> "Layer":
         """From YAML whose keys are those of the command line, dotted or nested."""
-        layer = cls()
+        layer = cls(source=source)
         for key, value in settings.items():
             if key in GROUPS and isinstance(value, str):
                 layer.picks[key] = value
@@ -57,18 +59,20 @@ class Layer:
         """`options` holds each picked group's own values. Naming a group discards what earlier layers gave it."""
         for section in filter(None, map(GROUPS.get, self.picks)):
             assign(values, section, deepcopy(lookup(options, section)))
-        for key in self._superseded(values):
-            assign(values, key, deepcopy(lookup(DEFAULTS, key)))
+        for key in self.superseded(values):
+            reset(values, key)
         for key, value in self.changes.items():
-            if value is REMOVED:
+            if value is REMOVED and key.startswith(OPEN_SECTIONS):
                 remove(values, key)
+            elif value is REMOVED:  # not the default: `~optim.clip` means no clipping
+                assign(values, key, {} if f"{key}." in OPEN_SECTIONS else None)
             elif isinstance(value, dict):
                 for leaf, part in leaves({key: value}):
                     assign(values, leaf, part)
             else:
                 assign(values, key, value)
 
-    def _superseded(self, values: Values) -> Iterator[str]:
+    def superseded(self, values: Values) -> Iterator[str]:
         for key, others in SUPERSEDES.items():
             if self.changes.get(key) not in (None, [], REMOVED):
                 yield from others
@@ -76,3 +80,15 @@ class Layer:
         family = lookup(values, "model.config.model_type")
         if isinstance(whole, dict) and whole.get("model_type", family) != family:
             yield "model.config"  # one family's fields mean nothing to another
+
+
+def reset(values: Values, key: str) -> None:
+    assign(values, key, deepcopy(lookup(DEFAULTS, key)))
+
+
+def supersede_inherited(values: Values, files: list[Layer]) -> None:
+    """Hydra has merged a recipe with those that it inherits from. The same resets hold between these files."""
+    for index, file in enumerate(files):
+        for key in file.superseded(values):
+            if not any(later.gives(key) for later in files[index:]):
+                reset(values, key)

@@ -10,25 +10,27 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from manyhead.conf.errors import Refusal, refuse_any
+from manyhead.conf.fields import Names
 from manyhead.conf.frozen import is_within
 from manyhead.conf.layers import GROUPS, REMOVED, Layer
 from manyhead.conf.schema import Config
-from manyhead.conf.secrets import is_secret, secrets_in
+from manyhead.conf.secrets import is_secret_key, refusal_of_secret, secrets_in
 
 # Hydra's own settings that still have an effect here.
 HYDRA_KEYS = ("hydra.sweeper", "hydra.searchpath")
 GROUP_OF = {section: group for group, section in GROUPS.items()}  # model.lora=skywork is lora=skywork
 
 
-def _text_keys(section: Any, prefix: str = "") -> Iterable[str]:
+def _keys_of_type(section: Any, *types: Any, prefix: str = "") -> Iterable[str]:
     for field in fields(section):
         if is_dataclass(field.type):
-            yield from _text_keys(field.type, f"{prefix}{field.name}.")
-        elif field.type in (str, str | None):
+            yield from _keys_of_type(field.type, *types, prefix=f"{prefix}{field.name}.")
+        elif field.type in types:
             yield prefix + field.name
 
 
-TEXT_KEYS = set(_text_keys(Config))
+TEXT_KEYS = set(_keys_of_type(Config, str, str | None))
+NAMES_KEYS = set(_keys_of_type(Config, Names))
 
 
 def quoted(arguments: Iterable[str], sweeping: bool = False) -> list[str]:
@@ -37,8 +39,8 @@ def quoted(arguments: Iterable[str], sweeping: bool = False) -> list[str]:
     for argument in arguments:
         key, equals, value = argument.partition("=")
         name = key.lstrip("+~")
-        if (is_secret(name) and not name.startswith("model.")) or secrets_in(value):
-            problems.append(f"{name} would put a secret on record. Export it in your shell; the workers inherit it.")
+        if is_secret_key(name) or secrets_in(value):
+            problems.append(refusal_of_secret(name))
         elif not equals and not key.startswith("~"):
             problems.append(f"{argument} is neither a command nor an override, which is written KEY=VALUE. See --help.")
         elif name.startswith("hydra") and not (_is_for_hydra(name) or argument == "hydra/launcher=manyhead"):
@@ -58,16 +60,19 @@ def parse(override: str) -> Override:
 
 def split(overrides: Iterable[str], sweeping: bool) -> tuple[Layer, list[str]]:
     """The command line's layer, and the overrides that are Hydra's own. What is swept belongs to the jobs."""
-    layer, for_hydra = Layer(), []
+    layer, for_hydra, swept = Layer(), [], set()
     for text in overrides:
         override = parse(text)
         key = override.key_or_group
         key = GROUP_OF.get(key, key) if isinstance(override.value(), str) else key
+        if key in swept:
+            raise Refusal(f"{text} would replace the sweep over {key}. Give the key once.")
         if override.is_hydra_override():
             for_hydra.append(text)
         elif override.is_sweep_override():
             if not sweeping:
                 raise Refusal(f"{text} has several values. Add -m to sweep over them, or write a list as [a,b].")
+            swept.add(key)
         elif key in GROUPS and not isinstance(override.value(), dict):
             layer.picks[key] = None if override.is_delete() or override.value() is None else str(override.value())
         else:
@@ -83,10 +88,15 @@ def _quoted_value(name: str, value: str, sweeping: bool) -> str:
     if value == "null" or value.startswith(("'", '"')) or (sweeping and re.match(r"[a-z]+\(.*\)$", value)):
         return value
     is_text = name in TEXT_KEYS or (is_within(name, "hardware.env", "network.env", "env") and not name.endswith("env"))
-    if not is_text and _parses(value):
+
+    def stands(part: str) -> bool:
+        has_number = any(re.fullmatch(r"[\d_.e+-]+", item.strip()) for item in re.split(r"[\[\],]", part))
+        return _parses(part) and not (name in NAMES_KEYS and has_number)  # a folder may be called 2024_01
+
+    if not is_text and stands(value):
         return value
     if not is_text and value.startswith("[") and value.endswith("]"):
-        return re.sub(r"[^\[\],]+", lambda item: item[0] if _parses(item[0]) else _quote(item[0].strip()), value)
+        return re.sub(r"[^\[\],]+", lambda item: item[0] if stands(item[0]) else _quote(item[0].strip()), value)
     splits = sweeping and "${" not in value
     return ",".join(_quote(item) if item != "null" else item for item in (value.split(",") if splits else [value]))
 

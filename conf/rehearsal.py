@@ -1,6 +1,7 @@
 """What `rehearse=true` does to every recipe. The rest is in the recipe's own `miniature` section."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from manyhead.conf.frozen import Values, assign, is_within, lookup, remove
@@ -35,13 +36,12 @@ ON_A_LAPTOP = {
 
 def miniature_layer(miniature: Mapping[str, Any], architecture: Values, on_cpu: bool) -> Layer:
     """`architecture` is the recipe's model.config, which a pretrained model in the site file has displaced."""
-    own = Layer.of(miniature)
+    own = Layer.of(miniature, "the miniature")
     changes = {"model.config": architecture} | FRESH_WEIGHTS_AND_BUILT_IN_DATA
     if on_cpu:
-        return Layer(own.picks, changes | ON_A_LAPTOP | own.changes)
-    return Layer(
-        own.picks, changes | {key: value for key, value in own.changes.items() if not is_within(key, "cluster")}
-    )
+        return replace(own, changes=changes | ON_A_LAPTOP | own.changes)
+    anywhere = {key: value for key, value in own.changes.items() if not is_within(key, "cluster")}
+    return replace(own, changes=changes | anywhere)
 
 
 def move_to_cpu(values: Values) -> None:

@@ -108,6 +108,7 @@ class Data(Section):
     split: Annotated[list[NonNegative], Field(min_length=2, max_length=3)] | None = None  # train, evaluation, unused
     columns: dict[str, str] = field(default_factory=dict)  # our field name -> the file's
     template: str = "auto"  # for SFT rows: auto, tokenizer, none, a Jinja file or Jinja text
+    special_tokens: bool = False  # reads a name such as <|im_end|> in the data as that token, not as text
     mask_documents: bool = False
     pack: bool | None = None  # null packs where the model's family allows it
     cache_dir: str | None = None  # derived: <output_root>/.cache
@@ -153,7 +154,7 @@ class Checkpoint(Section):
     every: Size | None = None
     every_minutes: Positive | None = None
     keep: Size = 2
-    keep_every: Size | None = None  # steps that are multiples of this are never pruned
+    keep_every: Size | None = None  # multiples of this step are saved, and never pruned
     dir: str | None = None  # another disk; checkpoints/ then links into it
     async_: Annotated[bool, Field(alias="async")] = True
     save_optimizer: bool = True  # false saves weights only, a third of the size
@@ -171,7 +172,7 @@ class Export(Section):
 @dataclass
 class Tracker(Section):
     kind: Literal["wandb", "tensorboard", "none"] = "none"
-    mode: Literal["offline", "online"] | None = None  # this and the next three are W&B's
+    mode: Literal["offline", "online", "disabled"] | None = None  # this and the next three are W&B's
     entity: str | None = None
     project: str | None = None
     name: str | None = None

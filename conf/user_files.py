@@ -9,17 +9,21 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from manyhead.conf.errors import Refusal
+from manyhead.conf.errors import Refusal, did_you_mean, refuse_any
+from manyhead.conf.frozen import Values, assign, leaves
 from manyhead.conf.layers import GROUPS, Layer
+from manyhead.conf.secrets import is_secret_key, refusal_of_secret, secrets_in
 from manyhead.conf.text import read_text
 
 BUILT_IN = Path(__file__).parent
 SITE_FILES = (BUILT_IN / "site.yaml", Path("~/.config/manyhead/site.yaml").expanduser())
+AS_WRITTEN = ("defaults", "hydra", "miniature")  # the parts of a recipe that are not settings
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path) -> Values:
+    """The whole file goes on record, so a secret anywhere in it is refused."""
     try:
-        settings = OmegaConf.to_container(OmegaConf.create(read_text(path)))
+        settings: Any = OmegaConf.to_container(OmegaConf.create(read_text(path)))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise Refusal(f"{path}, line {line}: {error.problem}. Mend the YAML there.") from error
@@ -27,6 +31,11 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise Refusal(f"{path} is not a YAML file of settings: {str(error).partition(chr(10))[0]}") from error
     if not isinstance(settings, dict):
         raise Refusal(f"{path} holds a list. Write its settings as `key: value` lines.")
+    refuse_any(
+        f"{path}: {refusal_of_secret(key)}"
+        for key, value in leaves(settings)
+        if is_secret_key(key) or secrets_in(str(value))
+    )
     return {str(key): value for key, value in settings.items()}
 
 
@@ -35,6 +44,7 @@ class Site:
     """What a person sets once. Under `recipes:` are the settings, such as paths, of single recipes."""
 
     path: Path | None = None
+    text: str = ""  # without its comments, which is where old secrets linger
     common: Layer = field(default_factory=Layer)
     recipes: dict[str, Layer] = field(default_factory=dict)
 
@@ -46,25 +56,43 @@ class Site:
         if path is None:
             return cls()
         settings = read_yaml(path)
-        recipes = settings.pop("recipes", None) or {}
+        text, recipes = OmegaConf.to_yaml(settings), settings.pop("recipes", None) or {}
         if not isinstance(recipes, dict) or not all(isinstance(entry, dict | None) for entry in recipes.values()):
             raise Refusal(f"{path}: `recipes` maps each recipe's name to its settings.")
-        return cls(path, Layer.of(settings), {name: Layer.of(entry or {}) for name, entry in recipes.items()})
+        layers = {str(name): Layer.of(entry or {}, str(path)) for name, entry in recipes.items()}
+        return cls(path, text, Layer.of(settings, str(path)), layers)
+
+    def for_recipe(self, recipe: str, known: list[str]) -> Layer:
+        """An unknown name may be that of a recipe under another --config-dir, unless it is nearly this one's."""
+        for name in self.recipes.keys() - {*known, recipe}:
+            if recipe not in self.recipes and (hint := did_you_mean(name, [recipe], closeness=0.85)):
+                raise Refusal(f"{self.path}: there is no recipe {name}.{hint}")
+        return self.recipes.get(recipe, Layer())
 
 
-def stage(config_dir: Path, staging: Path) -> None:
-    """Copy a person's options as Hydra can read them: in UTF-8, named .yaml, with the package line of their group."""
+def own_options(config_dir: Path) -> dict[Path, str]:
+    """Each option's file as Hydra can read it: named .yaml, with nested keys and the package line of its group."""
     if not config_dir.is_dir():
         raise Refusal(f"--config-dir {config_dir} is no folder.")
+    options = {}
     for group, section in GROUPS.items():
-        for file in sorted((config_dir / group).rglob("*.y*ml")):
-            name = file.relative_to(config_dir).with_suffix(".yaml")
-            if file.name.startswith("."):
-                continue
-            text = read_text(file)
+        for file in sorted((config_dir / group).rglob("[!.]*.y*ml")):
+            name, text = file.relative_to(config_dir).with_suffix(".yaml"), read_text(file)
             if (BUILT_IN / name).exists() and read_text(BUILT_IN / name) != text:
                 raise Refusal(f"{file} has the name of a built-in {group}, so it would be ignored. Rename it.")
-            read_yaml(file)
-            (staging / name).parent.mkdir(parents=True, exist_ok=True)
-            header = "" if text.lstrip().startswith("# @package") else f"# @package {section or '_global_'}\n"
-            (staging / name).write_text(header + text, encoding="utf-8")
+            packages = (line for line in text.splitlines() if line.startswith("# @package"))
+            header = next(packages, f"# @package {section or '_global_'}")
+            options[name] = f"{header}\n{OmegaConf.to_yaml(_for_hydra(read_yaml(file)))}"
+    return options
+
+
+def _for_hydra(written: Values) -> Values:
+    """As in the site file, keys may be dotted, and `parallelism: fsdp` names an option."""
+    values = {key: written.pop(key) for key in AS_WRITTEN if key in written}
+    layer = Layer.of(written)
+    for key, value in layer.changes.items():
+        assign(values, key, value)
+    if layer.picks:
+        overrides = [{f"override /{group}": option} for group, option in layer.picks.items()]
+        values["defaults"] = [*(values.get("defaults") or []), *overrides]
+    return values

@@ -1,6 +1,6 @@
 """A node's agent: it imports the entry point once, and has torch's elastic launcher fork the workers.
 
-    python -m manyhead.launchers.agent RUN_FOLDER ATTEMPT ENTRY_POINT
+    python RUN_FOLDER/code ATTEMPT ENTRY_POINT
 
 An entry point is a module with `preload(run)`, for its slow imports, and `main(run)`, which each worker calls.
 The agent leads a process group that holds all its workers. Its standard input is a lifeline from the launcher.
@@ -122,6 +122,6 @@ def loopback_store() -> Any:
     )
 
 
-if __name__ == "__main__":
-    folder, attempt, entry_point = sys.argv[1:]
-    Agent(RunFolder(Path(folder)), int(attempt)).serve(entry_point)
+def main() -> None:
+    code, attempt, entry_point = sys.argv
+    Agent(RunFolder(Path(code).parent), int(attempt)).serve(entry_point)

@@ -77,12 +77,11 @@ class Attempt:
 
     @contextlib.contextmanager
     def _agent(self) -> Iterator[subprocess.Popen[bytes]]:
-        search_path = os.pathsep.join(filter(None, [str(self.run.code), self.environment.get("PYTHONPATH")]))
         with (
             (self.run.attempt_logs(self.number) / "agent.log").open("ab") as agent_log,
             subprocess.Popen(
                 agent_command(self.run.path, self.number, self.entry_point),
-                env={**self.environment, "PYTHONPATH": search_path},
+                env=self.environment,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=agent_log,
@@ -110,7 +109,8 @@ class Attempt:
                 return
             if requests.first and not asked:
                 asked = True
-                self.run.stop_request.touch()
+                with contextlib.suppress(OSError):  # on a full disk, the second signal still works
+                    self.run.stop_request.touch()
                 log.warning("Saving a checkpoint at the end of this step. Press Ctrl-C again to stop at once.")
             if lines or time.monotonic() - last_status > STATUS_SECONDS:
                 last_status = time.monotonic()
@@ -183,7 +183,8 @@ class Attempt:
 
 
 def agent_command(run_path: Path, attempt: int, entry_point: str) -> list[str]:
-    return [sys.executable, "-P", "-m", "manyhead.launchers.agent", str(run_path), str(attempt), entry_point]
+    """Running code/ puts it first on Python's path. PYTHONPATH would split a folder's name at a colon."""
+    return [sys.executable, str(RunFolder(run_path).code), str(attempt), entry_point]
 
 
 def command_name() -> str:

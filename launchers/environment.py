@@ -18,6 +18,7 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 TUNING = ("NCCL_", "GLOO_", "TORCH_", "PYTORCH_", "CUDA_", "CUBLAS_", "NVIDIA_TF32", "OMP_", "MKL_", "DS_")
 TUNING += ("HCCL_", "ASCEND_", "ACL_", "TASK_QUEUE_", "CPU_AFFINITY_")
 _OF_A_PLACE = re.compile(r"IFNAME|_HCA|GID_INDEX|ADDR|PORT$|VISIBLE_DEVICES|(_|^)(HOME|PATH|DIR|FILE)$")
+_FOR_CLIENTS = re.compile(r"^(HF|WANDB|SSL|REQUESTS)_|_proxy$", re.IGNORECASE)
 
 # Found in many launch scripts.
 UNREAD = ("NCCL_IB_CUDA_SUPPORT", "NCCL_SOCKET_TIMEOUT")
@@ -41,6 +42,13 @@ def environment(cfg: Config, recorded: Mapping[str, str] | None = None) -> dict[
     for _, layer in _layers(cfg, recorded or {}):
         variables |= layer
     return {name: value for name, value in variables.items() if value is not None}
+
+
+def adopt(cfg: Config) -> None:
+    """Downloads and the tracker run in the launcher, so the part of `env` that they read applies there too."""
+    os.environ.update(
+        {name: value for name, value in cfg.env.items() if value is not None and _FOR_CLIENTS.search(name)}
+    )
 
 
 def in_force(cfg: Config, variables: Mapping[str, str]) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Saves and restores an engine's state with torch's distributed checkpoint, which any layout can read."""
 
+import math
 import time
 import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -41,8 +42,9 @@ class Checkpointer:
         """Clocks differ, so the ranks must agree on the answer before they save."""
         if self.pending and self.pending.done():
             self.wait()  # a write that failed ends the run now, not at the next save
-        every, minutes = self.settings.every, self.settings.every_minutes
-        return bool((every and step % every == 0) or (minutes and time.monotonic() - self.last_save >= 60 * minutes))
+        settings, minutes = self.settings, (time.monotonic() - self.last_save) / 60
+        by_step = any(every and step % every == 0 for every in (settings.every, settings.keep_every))
+        return by_step or minutes >= (settings.every_minutes or math.inf)
 
     def save(self, progress: Progress) -> None:
         self.wait()
@@ -54,7 +56,7 @@ class Checkpointer:
         if self.world.max(broken)[0]:
             raise FloatingPointError(
                 f"The weights or Adam's moments are non-finite after step {progress.step}, so they were not saved. "
-                "Resume with a lower optim.lr."
+                "Resume from an earlier --step, with a lower optim.lr."
             )
         if self.settings.async_:
             staged = {name: _host_copy(tensor) for name, tensor in state.items()}

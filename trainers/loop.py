@@ -108,7 +108,8 @@ class Trainer:
             self.checkpointer.wait()
             raise FloatingPointError(
                 f"The loss or its gradient is non-finite at step {self.progress.step}, {skipped} in a row. "
-                "No weight and no checkpoint took it in. Lower optim.lr, or check the data and train.precision."
+                "No weight and no checkpoint took it in. "
+                "Check the data and train.precision, or resume from an earlier --step with a lower optim.lr."
             )
 
 

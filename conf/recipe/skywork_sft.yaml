@@ -53,7 +53,7 @@ checkpoint:
   keep: 500
 
 tracker:
-  project: ${oc.env:WANDB_PROJECT,skywork}
+  project: ${oc.select:env.WANDB_PROJECT,${oc.env:WANDB_PROJECT,skywork}}
 
 miniature:
   cluster:

@@ -22,11 +22,9 @@ def main(argv: list[str]) -> int:
     arguments = parser.read(argv)
 
     run = RunFolder.open(arguments.folder)
-    cfg, saved = run.config(), run.checkpoints.steps()
-    step = run.checkpoints.latest() if arguments.step is None else arguments.step
-    if step not in saved:
-        fix = f"Choose --step from {', '.join(map(str, saved))}" if saved else "Resume the run first"
-        raise Refusal(f"{run.path} has no checkpoint{f' of step {step}' if saved else ''}. {fix}.")
+    cfg, step = run.config(), run.checkpoints.choose(arguments.step)
+    if not step:
+        raise Refusal(f"{run.path} has no checkpoint yet. Resume the run first.")
     if arguments.merge_lora and not cfg.model.lora:
         raise Refusal("--merge-lora has no effect: this run trained no adapter. Remove it.")
     cfg.export.dtype = arguments.dtype or cfg.export.dtype

@@ -3,7 +3,6 @@
 import logging
 import os
 import re
-import shutil
 import socket
 import sys
 import uuid
@@ -19,10 +18,10 @@ from manyhead.conf.compose import Composer, Composition
 from manyhead.conf.errors import Refusal, refuse_any
 from manyhead.conf.frozen import to_yaml
 from manyhead.conf.layout_checks import default_micro_batch, packs_by_default
-from manyhead.conf.schema import BUILTIN, HUB_DATASET, Config
+from manyhead.conf.schema import BUILTIN, HUB_DATASET, Config, known
 from manyhead.launchers.attempt import Attempt, Outcome
 from manyhead.launchers.console import logged_to
-from manyhead.launchers.environment import environment, in_force, report_conflicts
+from manyhead.launchers.environment import adopt, environment, in_force, report_conflicts
 from manyhead.launchers.machine import fit_to_machine
 from manyhead.records import provenance
 from manyhead.records.files import write_text
@@ -50,6 +49,7 @@ def refuse_with(composition: Composition, problems: list[str]) -> None:
     others = [problem for problem in problems if not any(key.search(problem) for key in bad_keys)]
     refuse_any([*composition.problems.values(), *others])
     _anchor_paths(composition.cfg)
+    adopt(composition.cfg)
 
 
 def input_problems(cfg: Config) -> Iterator[str]:
@@ -109,9 +109,10 @@ class Job:
     files: Any  # trainers.prepare.ModelFiles, whose module takes a second to import
     data: PreparedData
     fingerprints: dict[str, str | None]
+    copies: dict[Path, bytes]  # the source and the small inputs as they were at the check, by their place in the run
 
     @classmethod
-    def prepare(cls, composition: Composition) -> "Job":
+    def prepare(cls, composer: Composer, composition: Composition) -> "Job":
         """`composition` has passed `check`."""
         from manyhead.trainers.prepare import fingerprints, prepare_model, prepare_samples
 
@@ -122,15 +123,15 @@ class Job:
         derive(composition)
         data = prepare_samples(cfg, files.tokenizer)
         cfg.optim.schedule_steps = cfg.optim.schedule_steps or cfg.train.steps
-        return cls(composition, files, data, fingerprints(cfg, files, data))
+        return cls(composition, files, data, fingerprints(cfg, files, data), _copies(composer, cfg))
 
-    def launch(self, composer: Composer, **notes: Any) -> Outcome:
+    def launch(self, **notes: Any) -> Outcome:
         """Claims the next version and runs it. `notes` go into the manifest."""
         cfg = self.composition.cfg
         run = RunFolder(claim(Path(cfg.output_root, cfg.experiment), "v"))
         with run.locked() as lock:
             try:
-                self._record(run, composer, notes)
+                self._record(run, notes)
             except OSError as error:
                 run.discard()
                 raise Refusal(f"Cannot set up {run.path}: {error}. Check the disk and its permissions.") from error
@@ -141,25 +142,17 @@ class Job:
                     run.discard()
                 raise
 
-    def _record(self, run: RunFolder, composer: Composer, notes: dict[str, Any]) -> None:
+    def _record(self, run: RunFolder, notes: dict[str, Any]) -> None:
         from manyhead.trainers.prepare import save_assets
 
         cfg, identity = self.composition.cfg, uuid.uuid4().hex[:12]
         write_text(run.path / "config.yaml", to_yaml(cfg))
-        provenance.copy_source(run.code)
+        for name, contents in self.copies.items():
+            (run.path / name).parent.mkdir(parents=True, exist_ok=True)
+            (run.path / name).write_bytes(contents)
         save_assets(cfg, self.files, self.data, run.assets)
-        if any(composer.own_options.iterdir()):
-            shutil.copytree(composer.own_options, run.inputs / "conf")
-        for file in filter(None, [composer.site.path, template_file(cfg)]):
-            provenance.copy_redacted(file, run.inputs / file.name)
-
-        if cfg.checkpoint.dir:
-            elsewhere = Path(cfg.checkpoint.dir, cfg.experiment, f"{run.path.name}-{identity}")
-            elsewhere.mkdir(parents=True)
-            run.checkpoints.root.symlink_to(elsewhere)
-        else:
-            run.checkpoints.root.mkdir()
-
+        disk = cfg.checkpoint.dir
+        run.make_checkpoints(Path(disk, cfg.experiment, f"{run.path.name}-{identity}") if disk else None)
         run.write_manifest(
             {
                 "id": identity,
@@ -168,12 +161,25 @@ class Job:
                 "git": provenance.git_state(),
                 "fingerprints": self.fingerprints,
                 "data_copies": provenance.copy_small_data(self.data.files, run.inputs / "data"),
-                "prepared": prepared_record(run, cfg, self.data, self.files.weights, "deepspeed.json"),
+                "prepared": prepared_record(cfg, self.data, self.files.weights, "deepspeed.json"),
                 "parent": None,
                 "resumes": [],
                 **notes,
             }
         )
+
+
+def _copies(composer: Composer, cfg: Config) -> dict[Path, bytes]:
+    provenance.git_state()  # noted together with the source
+    inputs = {Path("conf", name): text.encode() for name, text in composer.own_options.items()}
+    if composer.site.path:
+        inputs[Path("site.yaml")] = composer.site.text.encode()
+    if template := template_file(cfg):
+        inputs[Path(template.name)] = template.read_bytes()
+    if deepspeed := cfg.parallelism.deepspeed_config:
+        inputs[Path("deepspeed.json")] = Path(deepspeed).read_bytes()
+    folders = {"code": provenance.source(), "inputs": inputs}
+    return {folder / name: contents for folder, files in folders.items() for name, contents in files.items()}
 
 
 def launch_record(cfg: Config, variables: Mapping[str, str]) -> dict[str, Any]:
@@ -188,14 +194,12 @@ def launch_record(cfg: Config, variables: Mapping[str, str]) -> dict[str, Any]:
     }
 
 
-def prepared_record(run: RunFolder, cfg: Config, data: PreparedData, weights: Path | None, copy: str) -> dict[str, Any]:
+def prepared_record(cfg: Config, data: PreparedData, weights: Path | None, copy: str) -> dict[str, Any]:
     """Where the workers find their inputs. They read the DeepSpeed file from its `copy` under inputs/."""
-    if original := cfg.parallelism.deepspeed_config:
-        (run.inputs / copy).write_bytes(Path(original).read_bytes())
     return {
         "data": TypeAdapter(PreparedData).dump_python(data, mode="json"),
         "weights": str(weights) if weights else None,
-        "deepspeed_config": copy if original else None,
+        "deepspeed_config": copy if cfg.parallelism.deepspeed_config else None,
     }
 
 
@@ -209,6 +213,8 @@ def attempt(run: RunFolder, data: PreparedData, lock: int, recorded: Mapping[str
         log.info("%s %s on %s, %s engine, %s.", kind, title, ranks, cfg.parallelism.engine, cfg.train.precision)
         report_conflicts(cfg, recorded)
         describe(cfg, data)
+        if cfg.optim.warmup >= known(cfg.optim.schedule_steps):
+            log.warning("The warm-up of %g steps outlasts the schedule, so the rate never peaks.", cfg.optim.warmup)
         return Attempt(run, ENTRY_POINT, environment(cfg, recorded), lock).launch()
 
 

@@ -1,6 +1,7 @@
 """Continues a run in place, from its last whole checkpoint, with the code that it started with."""
 
 import logging
+import shutil
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +13,7 @@ from manyhead.conf.compose import Composer, Composition
 from manyhead.conf.errors import Refusal, refuse_any
 from manyhead.conf.frozen import Values, is_within, leaves, lookup, to_values
 from manyhead.conf.layout_checks import default_micro_batch
-from manyhead.conf.overrides import quoted
+from manyhead.conf.overrides import quoted, split
 from manyhead.conf.schema import Config, known
 from manyhead.launchers.attempt import command_name
 from manyhead.launchers.console import say
@@ -34,30 +35,33 @@ FIXED = (
 def main(argv: list[str]) -> int:
     parser = Parser("resume", __doc__)
     parser.add_argument("folder", type=Path, metavar="DIR", help="the run's folder")
+    parser.add_argument("--step", type=int, metavar="N", help="go back to this checkpoint; later ones are set aside")
     parser.add_overrides()
     arguments = parser.read(argv)
     run, overrides = RunFolder.open(arguments.folder), quoted(arguments.overrides)
 
     with run.locked() as lock:
-        if not run.checkpoints.root.is_dir():
-            raise Refusal(f"{run.checkpoints.root} is missing, or links to a disk that is not mounted. Restore it.")
-        before, step = run.config(), run.checkpoints.latest()
-        if Status.read(run).state == "finished" and not overrides:
+        run.own_checkpoints()
+        before, step = run.config(), run.checkpoints.choose(arguments.step)
+        if Status.read(run).state == "finished" and not overrides and step == before.train.steps:
             say(f"This run has finished. To train on, add train.steps=N above {before.train.steps}.\n{run.path}")
             return 0
 
         composition = _amended(run, Composer(arguments.config_dir), overrides)
         cfg, manifest = composition.cfg, run.manifest()
-        data, weights = _same_inputs(run, cfg, needs_weights=not step)
-        refuse_any(_checkpoint_problems(run, cfg, step))
+        data, weights = _same_inputs(run, composition, needs_weights=not step)
+        refuse_any(_checkpoint_problems(run, composition, step))
 
-        recorded = {} if {"hardware", "network"} & composition.command_line.picks.keys() else _recorded(manifest)
+        recorded, number = _recorded(manifest, before, composition), len(manifest["resumes"]) + 1
         resume = {"step": step, "overrides": arguments.overrides, "changes": _changes(to_values(before), cfg)}
         manifest["resumes"].append(resume | launch_record(cfg, environment(cfg, recorded)))
-        manifest["prepared"] = prepared_record(run, cfg, data, weights, f"deepspeed_{len(manifest['resumes'])}.json")
+        manifest["prepared"] = prepared_record(cfg, data, weights, copy := f"deepspeed_{number}.json")
+        if cfg.parallelism.deepspeed_config:
+            shutil.copyfile(cfg.parallelism.deepspeed_config, run.inputs / copy)
+        run.checkpoints.set_aside_after(step, f"abandoned_{number}")
         run.write_manifest(manifest)
         if run.model.exists() and step < known(cfg.train.steps):  # it would pass for the final weights
-            run.model.rename(run.path / f"model_step_{before.train.steps}_{len(manifest['resumes'])}")
+            run.model.rename(run.path / f"model_step_{before.train.steps}_{number}")
 
         log.info("Resuming after step %d." if step else "There is no checkpoint, so this starts after step %d.", step)
         outcome = attempt(run, data, lock, recorded)
@@ -73,6 +77,8 @@ def _amended(run: RunFolder, composer: Composer, overrides: list[str]) -> Compos
         values["data"]["template"] = str(run.inputs / template.name)
     values["checkpoint"]["load_optimizer"] = True  # false holds for one resume
     _find_places_afresh(values, composer)
+    if "network" in split(overrides, sweeping=False)[0].picks:  # the old preset may have been promoted to `env`
+        values["env"] = dict(values["env"].items() - before.network.env.items())
     composition = composer.amend(values, overrides)
     cfg, given = composition.cfg, composition.command_line.gives
     refuse_with(composition, list(_fixed_problems(run, before, composition)))
@@ -112,7 +118,17 @@ def _fixed_problems(run: RunFolder, before: Config, composition: Composition) ->
         )
 
 
-def _checkpoint_problems(run: RunFolder, cfg: Config, step: int) -> Iterator[str]:
+def _checkpoint_problems(run: RunFolder, composition: Composition, step: int) -> Iterator[str]:
+    cfg = composition.cfg
+    if step == cfg.train.steps != run.config().train.steps and (cfg.data.split or cfg.data.eval_path):
+        yield f"A run's last step is evaluated, and step {step} is past. Give train.steps={step + 1}, or use `export`."
+    has_decayed = cfg.optim.schedule != "constant" and step >= known(cfg.optim.schedule_steps)
+    if (
+        has_decayed
+        and composition.command_line.gives("optim.lr")
+        and not composition.command_line.gives("optim.min_lr")
+    ):
+        yield "optim.lr has no effect past the schedule's end, where the rate is optim.min_lr. Set that."
     if known(cfg.train.steps) < step:
         yield f"train.steps={cfg.train.steps}, but the run has a checkpoint of step {step}. Raise it."
     continues = 0 < step < known(cfg.train.steps)
@@ -132,12 +148,12 @@ def _find_places_afresh(values: Values, composer: Composer) -> None:
             values["env"][key.removeprefix("env.")] = value
 
 
-def _same_inputs(run: RunFolder, cfg: Config, needs_weights: bool) -> tuple[PreparedData, Path | None]:
+def _same_inputs(run: RunFolder, composition: Composition, needs_weights: bool) -> tuple[PreparedData, Path | None]:
     from manyhead.trainers.data.tokenizer import load_tokenizer
     from manyhead.trainers.models.folder import fetch
     from manyhead.trainers.prepare import prepare_samples, weights_fingerprint
 
-    recorded = run.manifest()["fingerprints"]
+    cfg, recorded = composition.cfg, run.manifest()["fingerprints"]
     copies = f" A copy of the data is in {run.inputs / 'data'}." if run.manifest()["data_copies"] else ""
     try:
         tokenizer = load_tokenizer(cfg) if recorded["tokenizer"] else None
@@ -148,10 +164,9 @@ def _same_inputs(run: RunFolder, cfg: Config, needs_weights: bool) -> tuple[Prep
     except Refusal as refusal:
         raise Refusal(f"{refusal} If the data has moved, give data.path.{copies}") from refusal
     if data.fingerprint != recorded["data"]:
-        raise Refusal(
-            "The samples differ from those that this run started with: the data, its settings or the tokenizer "
-            f"changed. Restore them, or give data.path of the original.{copies}"
-        )
+        typed = " and ".join(key for key in composition.command_line.changes if is_within(key, "data"))
+        cause = f"Remove {typed}" if typed else "The data or the tokenizer changed. Give data.path of the original"
+        raise Refusal(f"The samples differ from those that this run started with. {cause}.{copies}")
 
     weights = None
     if needs_weights and recorded["weights"]:
@@ -161,10 +176,13 @@ def _same_inputs(run: RunFolder, cfg: Config, needs_weights: bool) -> tuple[Prep
     return data, weights
 
 
-def _recorded(manifest: dict[str, Any]) -> dict[str, str]:
-    """The environment of the latest launch. cluster.threads has the say over OMP_NUM_THREADS."""
+def _recorded(manifest: dict[str, Any], before: Config, composition: Composition) -> dict[str, str]:
+    """The latest launch's environment, less what the config decides afresh."""
+    afresh = {"OMP_NUM_THREADS", *before.env}
+    for group in {"hardware", "network"} & composition.command_line.picks.keys():
+        afresh |= {*getattr(before, group).env, *getattr(composition.cfg, group).env}
     latest = [manifest, *manifest["resumes"]][-1]["environment"]
-    return {name: value for name, value in latest.items() if name != "OMP_NUM_THREADS"}
+    return {name: value for name, value in latest.items() if name not in afresh}
 
 
 def _changes(before: Values, cfg: Config) -> dict[str, Any]:

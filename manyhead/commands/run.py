@@ -1,18 +1,22 @@
 """`run.py [overrides]`: one run, or with -m a sweep, or one of Hydra's ways of looking at the config."""
 
 import argparse
+import contextlib
+import os
+import re
 import shlex
 from importlib.metadata import version
 
 import yaml
+from hydra.errors import HydraException
 
 from manyhead.commands.arguments import Parser
 from manyhead.commands.job import Job, check
 from manyhead.commands.main import COMMANDS
 from manyhead.commands.sweep import sweep
 from manyhead.conf.compose import Composer, Composition
-from manyhead.conf.errors import Refusal, refuse_any
-from manyhead.conf.frozen import lookup, to_values
+from manyhead.conf.errors import Refusal, did_you_mean, refuse_any
+from manyhead.conf.frozen import is_within, leaves, lookup, to_values
 from manyhead.conf.hydra_app import PRIMARY
 from manyhead.conf.layers import GROUPS
 from manyhead.conf.overrides import quoted
@@ -40,7 +44,7 @@ def main(argv: list[str]) -> int:
         say(_help(parser, composer))
         return 0
     if arguments.shell_completion:
-        composer.loader.app().shell_completion(PRIMARY, arguments.overrides)
+        _complete(composer, arguments.overrides)
         return 0
 
     overrides = quoted(arguments.overrides, sweeping=arguments.multirun)
@@ -59,7 +63,7 @@ def main(argv: list[str]) -> int:
         check(composition)
     except Refusal as refusal:
         raise _with_context(refusal, composition, arguments) from refusal
-    outcome = Job.prepare(composition).launch(composer)
+    outcome = Job.prepare(composer, composition).launch()
     say(str(outcome.run.path))
     return outcome.exit_code
 
@@ -112,6 +116,16 @@ def _help(parser: Parser, composer: Composer) -> str:
     )
 
 
+def _complete(composer: Composer, request: list[str]) -> None:
+    """Hydra completes groups and keys. What it cannot parse, such as a folder's name, is left to the shell."""
+    if [word.partition("=")[0] for word in request] not in (["install"], ["uninstall"], ["query"]):
+        raise Refusal("--shell-completion takes install=SHELL or uninstall=SHELL, for bash, zsh or fish.")
+    if "COMP_LINE" in os.environ:
+        os.environ["COMP_LINE"] = re.sub(rf" ({'|'.join(COMMANDS)})(?= )", "", os.environ["COMP_LINE"], count=1)
+    with contextlib.suppress(Refusal, HydraException):
+        composer.loader.app().shell_completion(PRIMARY, request)
+
+
 def _show(arguments: argparse.Namespace, composer: Composer, overrides: list[str]) -> None:
     if arguments.info:
         composer.loader.app().show_info(arguments.info, PRIMARY, overrides)
@@ -123,5 +137,8 @@ def _show(arguments: argparse.Namespace, composer: Composer, overrides: list[str
         refuse_any(problem for composition in compositions for problem in composition.problems.values())
         documents = [to_values(composition.cfg) for composition in compositions]
         if arguments.package:
+            keys = {key for document in documents for key, _ in leaves(document)}
+            if not any(is_within(key, arguments.package) for key in keys):
+                raise Refusal(f"{arguments.package} is not a setting.{did_you_mean(arguments.package, keys)}")
             documents = [lookup(document, arguments.package) for document in documents]
         say(yaml.safe_dump_all(documents, sort_keys=False, allow_unicode=True).removesuffix("...\n").rstrip())

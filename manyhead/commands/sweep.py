@@ -49,6 +49,8 @@ class Sweep:
         self.records: list[dict[str, Any]] = []
 
     def plan(self, batch: Sequence[Sequence[str]]) -> None:
+        if not batch:
+            raise Refusal("The sweep has no jobs: one of its ranges or globs is empty.")
         compositions = [self.composer.compose(overrides) for overrides in batch]
         problems: list[str] = []
         for composition in compositions:
@@ -57,7 +59,7 @@ class Sweep:
             except Refusal as refusal:
                 problems += refusal.problems
         refuse_any(problems)
-        self.jobs += map(Job.prepare, compositions)
+        self.jobs += [Job.prepare(self.composer, composition) for composition in compositions]
         self.records += [{"overrides": list(overrides), "state": "pending"} for overrides in batch]
 
         cfg = compositions[0].cfg
@@ -70,7 +72,7 @@ class Sweep:
         record = self.records[index]
         log.info("\nJob %d of %d: %s", index + 1, len(self.jobs), self._label(record))
         try:
-            outcome = self.jobs[index].launch(self.composer, sweep=str(self.folder), overrides=record["overrides"])
+            outcome = self.jobs[index].launch(sweep=str(self.folder), overrides=record["overrides"])
         except Refusal as refusal:
             log.error("Refused: %s", refusal)
             record |= {"state": "refused", "cause": str(refusal)}

@@ -45,12 +45,12 @@ def main(argv: list[str]) -> int:
         if given(key)
     )
     check(composition)
-    job = Job.prepare(composition)
+    job = Job.prepare(composer, composition)
     _remove_randomness(cfg)
 
     runs = []
     for side in (job, replace(job, composition=replace(composition, cfg=_in_one_process(cfg)))):
-        outcome = side.launch(composer)
+        outcome = side.launch()
         if outcome.exit_code or outcome.signal:
             return outcome.exit_code or 128 + (outcome.signal or 0)
         runs.append(outcome.run)

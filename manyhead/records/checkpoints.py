@@ -35,6 +35,13 @@ class Checkpoints:
         """0 where there is none."""
         return max(self.steps(), default=0)
 
+    def choose(self, step: int | None) -> int:
+        """The step that a person asked for, or else the latest."""
+        if step is not None and step not in self.steps():
+            kept = ", ".join(map(str, self.steps())) or "none"
+            raise Refusal(f"There is no checkpoint of step {step} in {self.root}. Choose --step from {kept}.")
+        return step or self.latest()
+
     def whole(self, step: int) -> Path:
         return self.root / f"step_{step}"
 
@@ -58,6 +65,12 @@ class Checkpoints:
         for step in self.steps()[:-keep]:
             if not (keep_every and step % keep_every == 0):
                 shutil.rmtree(self.whole(step).rename(self.partial(step)))
+
+    def set_aside_after(self, step: int, name: str) -> None:
+        """For going back to an earlier checkpoint. The later ones move into a subfolder, and nothing is deleted."""
+        for later in (later for later in self.steps() if later > step):
+            (self.root / name).mkdir(exist_ok=True)
+            self.whole(later).rename(self.root / name / self.whole(later).name)
 
     def clear_partial(self) -> None:
         for leftover in self.root.glob(".partial_*"):

@@ -2,8 +2,10 @@
 
 import json
 import math
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,8 @@ class Metrics:
         finite = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in row.items()}
         with self.path.open("a") as file:
             file.write(json.dumps(finite) + "\n")
+            file.flush()
+            os.fsync(file.fileno())  # a checkpoint must never be on the disk before its step's row
 
     def rows(self) -> list[Row]:
         return list(Metrics(self.path).new_rows())
@@ -35,10 +39,11 @@ class Metrics:
                 yield json.loads(line)
 
     def rewind(self, step: int, discarded: Path) -> None:
-        """Move the rows after `step`, which will be trained again, to another file."""
+        """Move the rows after `step`, which will be trained again, and a torn one to another file."""
         with self.path.open("ab+") as file:
             file.seek(0)
-            self.offset = sum(len(file.readline()) for _ in range(step))
+            kept = takewhile(lambda line: line.endswith(b"\n") and json.loads(line)["step"] <= step, file)
+            self.offset = file.seek(sum(map(len, kept)))
             if later := file.read():
                 discarded.write_bytes(later)
                 file.truncate(self.offset)

@@ -1,25 +1,31 @@
 """Where a run came from: its source, its packages and its small inputs."""
 
+import os
 import platform
 import shutil
 import subprocess
 from collections.abc import Iterable
+from functools import cache
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
-
-from manyhead.conf.secrets import redact
-from manyhead.conf.text import read_text
 
 PACKAGE = Path(__file__).parents[1]
 SMALL_BYTES = 4 * 2**20  # for all of a run's data together
 
 
-def copy_source(code: Path) -> None:
-    """The agent imports manyhead from this copy, so later edits never reach a run, or its resumes."""
-    shutil.copytree(PACKAGE, code / "manyhead", ignore=shutil.ignore_patterns("__pycache__", "site.yaml", ".*"))
+@cache
+def source() -> dict[Path, bytes]:
+    """The files of code/, which the agent runs. They are read once, so an edit reaches no later job of a sweep."""
+    files = {Path("__main__.py"): b"from manyhead.launchers.agent import main\n\nmain()\n"}
+    for folder, subfolders, names in os.walk(PACKAGE, followlinks=True):
+        subfolders[:] = [name for name in subfolders if name != "__pycache__" and not name.startswith(".")]
+        paths = (Path(folder, name) for name in names if name != "site.yaml" and not name.startswith("."))
+        files |= {path.relative_to(PACKAGE.parent): path.read_bytes() for path in paths}
+    return files
 
 
+@cache
 def git_state() -> dict[str, Any] | None:
     """Of the checkout that manyhead runs from. The edits themselves are in code/."""
     if not (PACKAGE.parent / ".git").exists():
@@ -54,8 +60,3 @@ def copy_small_data(files: Iterable[str], folder: Path) -> dict[str, str]:
         copy.parent.mkdir(parents=True, exist_ok=True)
         copies[str(path)] = str(shutil.copyfile(path, copy).relative_to(folder.parent))
     return copies
-
-
-def copy_redacted(file: Path, copy: Path) -> None:
-    """A site file may hold what no setting of this run uses."""
-    copy.write_text(redact(read_text(file)), encoding="utf-8")

@@ -5,7 +5,7 @@ import fcntl
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -51,6 +51,8 @@ class RunFolder:
     @classmethod
     def open(cls, path: Path) -> "RunFolder":
         run = cls(path.expanduser().resolve())
+        if (run.path / "sweep.json").is_file():
+            raise Refusal(f"{path} is a sweep's folder. Name one of the versions that its sweep.json lists.")
         if not (run.path / "manifest.json").is_file():
             versions = sorted(run.path.glob("v*/manifest.json"), key=lambda file: file.stat().st_mtime)
             example = versions[-1].parent if versions else "outputs/quickstart/v1"
@@ -116,11 +118,30 @@ class RunFolder:
     def config(self) -> Config:
         return from_values(self.values())
 
+    def make_checkpoints(self, elsewhere: Path | None) -> None:
+        if elsewhere:
+            elsewhere.mkdir(parents=True)
+            self.checkpoints.root.symlink_to(elsewhere)
+        self.checkpoints.root.mkdir(exist_ok=True)
+        self.own_checkpoints()
+
+    def own_checkpoints(self) -> None:
+        """A copy of a run may link to the original's checkpoints, and would overwrite them. A moved run takes them."""
+        root = self.checkpoints.root
+        if not root.is_dir():
+            raise Refusal(f"{root} is missing, or links to a disk that is not mounted. Restore it.")
+        if not root.is_symlink():
+            return
+        note = root / "owner.json"
+        owner = Path(read_json(note)) if note.exists() else self.path
+        if owner.resolve() != self.path.resolve() and (owner / root.name).resolve() == root.resolve():
+            raise Refusal(f"{root} links to the checkpoints of {owner}. To branch a run, copy it with `cp -rL`.")
+        write_json(note, str(self.path))
+
     def discard(self) -> None:
         """For a version that never took a step."""
-        with suppress(OSError):
-            self.checkpoints.root.resolve().rmdir()  # it may be on another disk
-        shutil.rmtree(self.path, ignore_errors=True)
+        for folder in (self.checkpoints.root.resolve(), self.path):  # the first may be on another disk
+            shutil.rmtree(folder, ignore_errors=True)
 
     @contextmanager
     def locked(self) -> Iterator[int]:

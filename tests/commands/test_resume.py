@@ -76,8 +76,8 @@ def test_more_steps_on_other_devices_run_at_the_final_rate_and_are_recorded(move
 
 
 def test_a_resume_on_other_devices_continues_the_same_curve(short, moved, tmp_path):
-    shutil.rmtree(moved.folder / "checkpoints/step_4")
-    manyhead(tmp_path, "resume", moved.folder, "cluster.devices=4")
+    manyhead(tmp_path, "resume", moved.folder, "--step", "2", "cluster.devices=4")
+    assert (moved.folder / "checkpoints/abandoned_1/step_4").is_dir()
     assert len(moved.json("status")["workers"]) == 4
     for field in ("step", "loss", "grad_norm"):
         assert_within([row[field] for row in moved.rows()], [row[field] for row in short.rows()], field)
@@ -90,6 +90,7 @@ def test_a_resume_on_other_devices_continues_the_same_curve(short, moved, tmp_pa
         ("train.steps=3", "checkpoint of step 4"),
         ("parallelism=zero3", "export"),
         ("data.path=other.jsonl", "samples differ"),
+        ("optim.lr=0.1", "no effect past the schedule's end"),
         ("optim.lrr=1", "Did you mean optim.lr?"),
     ],
 )
@@ -113,6 +114,8 @@ def test_weights_only_checkpoints_on_another_disk_resume_only_when_asked(home, t
     settings = ["checkpoint.save_optimizer=false", f"checkpoint.dir={tmp_path}/disk", "export.enabled=false"]
     run = manyhead(home, *JOB, "train.steps=2", "experiment=light", *settings).run
     assert len(list(tmp_path.glob("disk/light/*/step_2"))) == 1 and not (run.folder / "model").exists()
+    copy = shutil.copytree(run.folder, tmp_path / "copy", symlinks=True)
+    assert "cp -rL" in manyhead(home, "resume", copy, "train.steps=3", code=2).err
     assert "load_optimizer=false" in manyhead(home, "resume", run.folder, "train.steps=3", code=2).err
     manyhead(home, "resume", run.folder, "train.steps=3", "checkpoint.load_optimizer=false")
     assert run.checkpoints() == [2, 3]

@@ -84,6 +84,8 @@ def test_what_is_typed_is_not_defeated_by_the_recipe():
     assert composed("recipe=skywork_sft", "data.eval_path=held_out.jsonl").data.split is None
     assert composed("model.config={model_type:gpt2,n_layer:2}").model.config == {"model_type": "gpt2", "n_layer": 2}
     assert composed("model.config={hidden_size:8}").model.config["num_hidden_layers"] == 2
+    assert composed("~optim.clip").optim.clip is None
+    assert composed("env.WANDB_PROJECT=mine").tracker.project == "mine"
     assert composed("model.lora=skywork", "model.lora.rank=4").model.lora.alpha == 8
 
 
@@ -102,6 +104,29 @@ def test_a_persons_own_recipe_however_it_was_saved(tmp_path, save):
     cfg = composed("recipe=mine", config_dir=tmp_path)
     assert (cfg.experiment, cfg.optim.lr, cfg.optim.min_lr, cfg.train.steps) == ("mine", 2e-2, 2e-3, 150)
     assert (cfg.parallelism.zero, cfg.parallelism.offload) == (3, "all")
+
+
+def test_an_own_recipe_is_not_defeated_by_the_one_it_inherits_from(tmp_path):
+    (tmp_path / "recipe").mkdir()
+    text = "defaults: [quickstart, _self_]\nmodel.pretrained: owner/name\ntrain: {epochs: 1}\nparallelism: fsdp\noptim:"
+    (tmp_path / "recipe/mine.yaml").write_text(text)
+    cfg = composed("recipe=mine", config_dir=tmp_path)
+    assert (cfg.model.tokenizer, cfg.model.config, cfg.train.steps, cfg.parallelism.zero) == (None, {}, None, 3)
+    assert cfg.optim.lr == 1e-3
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("optim: {lrr: 1}", "Did you mean optim.lr?"),
+        ("hardware: CPU", "Did you mean cpu?"),
+        ("recipes: {quikstart: {optim.lr: 1}}", "Did you mean quickstart?"),
+        ("recipes: {aquila: {env: {HF_TOKEN: unused-here}}}", "secret"),
+    ],
+)
+def test_a_mistake_in_the_site_file_names_the_file(site, text, message):
+    site.write_text(text)
+    assert message in refusal() and str(site) in refusal()
 
 
 @pytest.mark.parametrize(
@@ -130,6 +155,7 @@ def test_a_mistake_in_a_persons_own_recipe(tmp_path, name, text, message):
         (["optim.betas=[0.9,1.5]"], "less than 1"),
         (["optim.schedule=cosin"], "Did you mean cosine?"),
         (["+trian.steps=1"], "Did you mean train.steps?"),
+        (["~optim.warmpu"], "Did you mean optim.warmup?"),
         (["optim=adam"], "is a section"),
         (["optim.lr=1,2"], "Add -m"),
         (["optim.lr=${optim.nothing}"], "has no value"),
@@ -162,6 +188,7 @@ def test_text_needs_no_inner_quotes():
     )
     assert cfg.data.path == ["数据/a b.txt", "c(1).txt"]
     assert (cfg.env, cfg.experiment) == ({"NCCL_IB_HCA": "mlx5_2,mlx5_5", "X": "0.10"}, "1e3")
+    assert composed("data.path=[2024_01,1e3]", "data.eval_path=0.10").data.path == ["2024_01", "1e3"]
     assert composed("data.path=runs/[0-9]*/a=b.txt").data.path == ["runs/[0-9]*/a=b.txt"]
     assert Composer().loader.grid(quoted(["run_name=甲,乙"], sweeping=True)) == [["run_name='甲'"], ["run_name='乙'"]]
 

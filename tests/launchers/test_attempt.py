@@ -83,10 +83,11 @@ def test_the_first_real_error_is_shown_with_its_rank(tmp_path):
         "    return True\n"
         "logging.getLogger('manyhead.trainers.worker').addFilter(trip)\n"
     )
-    result = manyhead(tmp_path, *ENDLESS, code=1, env={"PYTHONPATH": str(tmp_path), "HF_TOKEN": "hf_dummydummy"})
+    env = {"PYTHONPATH": str(tmp_path), "HF_TOKEN": "hf_dummydummy"}
+    result = manyhead(tmp_path, *ENDLESS, "experiment=at_07:14", code=1, env=env)
     assert "rank 1 failed: ValueError: planted, with <HF_TOKEN>" in result.err
     log = (result.run.folder / "logs/attempt_1/rank_1.log").read_text()
-    assert "Traceback" in log and "hf_dummydummy" not in log
+    assert f"{result.run.folder}/code/manyhead/trainers/loop.py" in log and "hf_dummydummy" not in log
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads a Linux terminal to its end")

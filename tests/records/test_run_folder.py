@@ -37,6 +37,14 @@ def test_rewinding_sets_later_rows_and_a_torn_one_aside(tmp_path):
     assert (tmp_path / "discarded").read_text().startswith('{"step": 3')
 
 
+def test_a_torn_row_before_the_checkpoint_spoils_no_later_one(tmp_path):
+    metrics = Metrics(tmp_path / "metrics.jsonl")
+    metrics.path.write_text('{"step": 1}\n{"st')
+    metrics.rewind(2, tmp_path / "discarded")
+    metrics.append({"step": 3})
+    assert metrics.rows() == [{"step": 1}, {"step": 3}]
+
+
 def test_pruning_keeps_the_latest_and_the_milestones_and_a_partial_one_does_not_count(tmp_path):
     store = Checkpoints(tmp_path)
     for step in range(1, 12):

@@ -53,7 +53,7 @@ def poison_step_2(world, job):
 def test_one_ranks_non_finite_loss_skips_the_step_on_all(tmp_path):
     model = tiny_model(LLAMA)
     model.save_pretrained(tmp_path / "start")
-    job = Job(tmp_path / "job", ROWS, {"checkpoint.every": 1, "checkpoint.keep": 9}, pretrained=tmp_path / "start")
+    job = Job(tmp_path / "job", ROWS, {"checkpoint.keep_every": 1}, pretrained=tmp_path / "start")
     first, skipped, third = on_ranks(2, poison_step_2, job)
     assert skipped["skipped"] and Checkpoints(job.folder).steps() == [1, 3]
     assert_same_curve([first, third], plain_loop(model, in_steps(ROWS)[0:3:2]))

@@ -98,7 +98,7 @@ class Adapters:
         weighty = [name for name, module in self.modules.items() if list(module.parameters())]
         for wanted in self.lora.also_train:
             if not any(_matches(name, [wanted]) for name in weighty):
-                hint = did_you_mean(wanted, {_last(name) for name in weighty}, always=True)
+                hint = did_you_mean(wanted, {_last(name) for name in weighty}, closeness=0)
                 yield f"model.lora.also_train: the model has no module {wanted} with weights.{hint}"
         if both := [name for name in self.targets if is_within(name, *self.trained_in_full)]:
             yield f"{both[0]} is in both model.lora.targets and model.lora.also_train. Take it out of one."
