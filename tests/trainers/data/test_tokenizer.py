@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given, settings
@@ -37,6 +39,52 @@ def test_a_sentencepiece_model_behind_a_custom_class_gives_the_librarys_ids(skyw
     agree()
     assert tokenizer(english)["input_ids"] == [1, *original.encode(english)]
     assert (tokenizer.eos_token_id, len(tokenizer)) == (2, 800)
+
+
+def as_llama(skywork_folder, tmp_path, **settings):
+    folder = shutil.copytree(skywork_folder, tmp_path / "model")
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "LlamaTokenizer", **settings}))
+    return folder
+
+
+@pytest.mark.parametrize("settings", [{}, {"legacy": True, "add_bos_token": True}])
+def test_so_it_does_behind_llamas_class_and_in_its_export(skywork_folder, tmp_path, settings):
+    from transformers import AutoTokenizer
+
+    tokenizer = pretrained(as_llama(skywork_folder, tmp_path, **settings))
+    tokenizer.save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    expected = [1, *SentencePieceProcessor(model_file=str(skywork_folder / "tokenizer.model")).encode(TEXT)]
+    assert tokenizer(TEXT)["input_ids"] == AutoTokenizer.from_pretrained(tmp_path)(TEXT)["input_ids"] == expected
+    assert tokenizer.eos_token_id == 2
+
+
+@pytest.mark.parametrize(("setting", "text", "spelt"), [("legacy", " a", "▁a"), ("add_prefix_space", "a", "a")])
+def test_a_llama_that_asks_for_another_first_space_gets_it(skywork_folder, tmp_path, setting, text, spelt):
+    assert "".join(pretrained(as_llama(skywork_folder, tmp_path, **{setting: False})).tokenize(text)) == spelt
+
+
+def test_a_sentencepiece_model_that_llamas_class_would_misread_is_refused(skywork_folder, tmp_path):
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+    path = as_llama(skywork_folder, tmp_path, legacy=False) / "tokenizer.model"
+    model = ModelProto.FromString(path.read_bytes())
+    model.normalizer_spec.add_dummy_prefix = False
+    path.write_bytes(model.SerializeToString())
+    with pytest.raises(Refusal, match="other ids than SentencePiece"):
+        pretrained(path.parent)
+
+
+def test_an_unknown_model_type_loads_without_the_librarys_warnings(aquila_folder, tmp_path):
+    folder = shutil.copytree(aquila_folder, tmp_path / "model")
+    (folder / "config.json").write_text('{"model_type": "aquila", "rope_scaling": null}')
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    script = (  # a process of its own, since the library warns only once
+        "import sys; sys.modules['torch'] = None; from manyhead.trainers.data.tokenizer import named_tokenizer; "
+        "import transformers; print('loading', file=sys.stderr); named_tokenizer('model')"
+    )
+    result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert result.stderr.endswith("loading\n")
 
 
 @pytest.mark.parametrize("declared", [None, "GPT2Tokenizer", "AquilaTokenizer"])
