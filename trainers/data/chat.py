@@ -1,7 +1,6 @@
 """Conversations to ids and labels, where only the answers are targets."""
 
 import datetime
-import json
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -10,10 +9,10 @@ import tokenizers
 from tokenizers import normalizers
 
 from manyhead.conf.errors import Refusal, did_you_mean
-from manyhead.trainers.data.plain import PlainEncoder
+from manyhead.trainers.data.plain import PlainEncoder, without_ending
 from manyhead.trainers.data.rows import Conversation, Turn
 from manyhead.trainers.data.sample import IGNORED
-from manyhead.trainers.data.tokenizer import Tokenizer, copy_of_backend
+from manyhead.trainers.data.tokenizer import Tokenizer, copy_of_backend, names_of_specials, with_exact_specials
 
 NAMED_TEMPLATES = ("auto", "tokenizer", "none")
 
@@ -39,13 +38,16 @@ def own_template(setting: str) -> str | None:
 
 def encode_bare(conversation: Conversation, plain: PlainEncoder) -> tuple[list[int], list[int]]:
     """Skywork's format: prompt and answer are tokenised apart, with nothing between them."""
-    ids, labels = list(plain.bos), [IGNORED] * len(plain.bos)
+    ids: list[int] = []
+    labels: list[int] = []
     waiting: list[str] = []
     for turn in conversation.turns:
         if turn.role != "assistant":
             waiting.append(turn.content)
             continue
-        prompt, answer = plain.ids("\n".join(waiting), turn.content)
+        prompt, answer = plain.ids("\n".join(waiting), plain.without_eos(turn.content))
+        if not ids:
+            prompt = plain.with_bos(prompt)
         answer.append(plain.eos)
         ids += prompt + answer
         labels += [IGNORED] * len(prompt) + (answer if turn.is_answer else [IGNORED] * len(answer))
@@ -56,11 +58,11 @@ def encode_bare(conversation: Conversation, plain: PlainEncoder) -> tuple[list[i
 class ChatTemplate:
     """Renders with any Jinja chat template, and finds the answers in the result by marking them."""
 
-    def __init__(self, tokenizer: Tokenizer, template: str) -> None:
-        self._tokenizer, self._template = tokenizer, template
-        self._backend = copy_of_backend(tokenizer)
-        specials = [token.content for token in self._backend.get_added_tokens_decoder().values() if token.special]
-        self._special = re.compile("|".join(map(re.escape, sorted(specials, key=len, reverse=True))))
+    def __init__(self, tokenizer: Tokenizer, template: str, special_tokens: bool = False) -> None:
+        self._tokenizer, self._template, self._special_tokens = tokenizer, template, special_tokens
+        backend = copy_of_backend(tokenizer)
+        self._backend = with_exact_specials(backend) if special_tokens else backend
+        self._special = names_of_specials(self._backend)
         self._backend_for_breaks = _blind_to_breaks(self._backend)
         probe = self._render([Turn("user", _OPEN), Turn("assistant", _CLOSE)], "data.template")
         if _OPEN not in probe or _CLOSE not in probe:
@@ -73,7 +75,7 @@ class ChatTemplate:
         self._ending = re.compile(rf"\s*{re.escape(self.end_of_turn)}")
 
     def encode(self, conversation: Conversation) -> tuple[list[int], list[int]]:
-        turns = [Turn(turn.role, self._defused(turn.content), turn.is_answer) for turn in conversation.turns]
+        turns = [Turn(turn.role, self._content(turn), turn.is_answer) for turn in conversation.turns]
         text, answers = self._with_endings(*self._find_answers(turns, conversation.where))
         backend = self._backend_for_breaks if _BREAK in text else self._backend
         (encoding,) = backend.encode_batch([text], add_special_tokens=False)
@@ -83,6 +85,13 @@ class ChatTemplate:
                 del answers[0]
             labels.append(id_ if answers and stop > answers[0].start else IGNORED)
         return ids, labels
+
+    def _content(self, turn: Turn) -> str:
+        if not self._special_tokens:
+            return self._defused(turn.content)
+        if turn.role != "assistant":
+            return turn.content
+        return without_ending(without_ending(turn.content, self._tokenizer.eos_token), self.end_of_turn)  # added later
 
     def _defused(self, content: str) -> str:
         """With a break inside whatever would be taken for a special token."""
@@ -154,10 +163,7 @@ def _mark_inside_spaces(content: str) -> str:
 
 def _blind_to_breaks(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
     """Special tokens are sought first and breaks removed afterwards, so a broken one is tokenised as text."""
-    rules = json.loads(backend.to_str())
-    for token in rules["added_tokens"]:
-        token["normalized"] &= not token["special"]
-    backend = tokenizers.Tokenizer.from_str(json.dumps(rules))
+    backend = with_exact_specials(backend)
     others = [] if backend.normalizer is None else [backend.normalizer]
     backend.normalizer = normalizers.Sequence([normalizers.Replace(_BREAK, ""), *others])
     return backend

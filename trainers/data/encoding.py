@@ -37,10 +37,17 @@ class Batch:
 
 class Encoder:
     def __init__(
-        self, tokenizer: Tokenizer | None, template: str = Data.template, seq_len: int = Train.seq_len
+        self,
+        tokenizer: Tokenizer | None,
+        template: str = Data.template,
+        seq_len: int = Train.seq_len,
+        special_tokens: bool = Data.special_tokens,
     ) -> None:
         self._tokenizer, self._setting, self._seq_len = tokenizer, template, seq_len
         self.own_template = own_template(template)
+        self._special_tokens = special_tokens
+        reading = "that token" if special_tokens else "text (see data.special_tokens)"
+        self._names_special = f"with the name of a special token, read as {reading}"
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -52,7 +59,7 @@ class Encoder:
 
     @cached_property
     def plain(self) -> PlainEncoder:
-        return PlainEncoder(self.tokenizer)
+        return PlainEncoder(self.tokenizer, self._special_tokens)
 
     @cached_property
     def text_dtype(self) -> str:
@@ -61,9 +68,9 @@ class Encoder:
     @cached_property
     def chat(self) -> ChatTemplate | None:
         if self.own_template is not None:
-            return ChatTemplate(self.tokenizer, self.own_template)
+            return ChatTemplate(self.tokenizer, self.own_template, self._special_tokens)
         if self._setting != "none" and self.tokenizer.chat_template:
-            return ChatTemplate(self.tokenizer, self.tokenizer.get_chat_template())
+            return ChatTemplate(self.tokenizer, self.tokenizer.get_chat_template(), self._special_tokens)
         if self._setting == "tokenizer":
             raise Refusal("data.template=tokenizer, but the tokenizer has no chat template. Give a Jinja file or none.")
         return None
@@ -78,6 +85,7 @@ class Encoder:
         batch = Batch()
         kept = [piece for piece in pieces if piece.context or not piece.is_last or piece.text.strip()]
         batch.counts["empty, and dropped"] = len(pieces) - len(kept)
+        batch.counts[self._names_special] = sum(piece.names_special for piece in kept)
         stream: list[int] = []
         for piece, ids in zip(kept, self.plain.encode(kept), strict=True):
             batch.notice(ids, piece.where)
@@ -118,6 +126,7 @@ class Encoder:
             batch.notice(ids, row.where)
             batch.layouts.add(self._describe(chat))
             batch.counts["with an empty prompt or answer"] += not all(turn.content.strip() for turn in row.turns)
+            batch.counts[self._names_special] += any(self.plain.special.search(turn.content) for turn in row.turns)
             yield ids, labels
 
     def _describe(self, chat: ChatTemplate | None) -> str:

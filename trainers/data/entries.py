@@ -38,7 +38,7 @@ def files_of(entry: str, cache_dir: Path) -> list[Path]:
 class Loader:
     def __init__(self, cfg: Config, tokenizer: Tokenizer | None, cache_dir: Path) -> None:
         self._cfg, self._cache_dir = cfg, cache_dir
-        self.encoder = Encoder(tokenizer, cfg.data.template, cfg.train.seq_len)
+        self.encoder = Encoder(tokenizer, cfg.data.template, cfg.train.seq_len, cfg.data.special_tokens)
 
     def kinds(self, files: list[Path]) -> set[str]:
         indices, others = _by_format(files)
@@ -62,6 +62,7 @@ class Loader:
             "columns": data.columns,
             "max_row_mib": data.max_row_mib,
             "tokenizer": None if kind == "token rows" else self._tokenizer_fingerprint,
+            "special_tokens": kind != "token rows" and data.special_tokens,
             "template": (self.encoder.own_template or data.template) if kind == "SFT rows" else None,
             "seq_len": None if kind == "text" else self._cfg.train.seq_len,
         }

@@ -1,7 +1,9 @@
 """Which local files an entry of `data.path` stands for."""
 
 import glob
+import json
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -23,7 +25,9 @@ FORMATS = {
     ".idx": "megatron",
 }
 COMPRESSED = (".gz", ".bz2", ".xz")
-_ABOUT_THE_DATA = {"readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict", "state"}
+_METADATA = {"readme", "license", "licence", "dataset_info", "dataset_infos", "state"}
+# Only for plain text, since license_texts.jsonl is data.
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|changelog|(md5|sha\d+|check)_?sums?)[._-]", re.IGNORECASE)
 
 
 def format_of(path: Path) -> str | None:
@@ -55,30 +59,53 @@ def expand(entry: str) -> list[Path]:
     return files
 
 
+def is_folder_or_glob(entry: str) -> bool:
+    path = Path(entry).expanduser()
+    return path.is_dir() or (glob.escape(entry) != entry and not path.is_file() and not entry.startswith(HUB_DATASET))
+
+
 def passed_over(entry: str) -> list[Path]:
     """The files of a folder that `expand` does not take for data."""
     folder = Path(entry).expanduser()
-    return sorted(file for file in _visible_files(folder) if not _is_data(file)) if folder.is_dir() else []
+    return sorted(file for file, is_data in _walk(folder) if not is_data) if folder.is_dir() else []
 
 
 def _data_in(folder: Path) -> list[Path]:
-    return [file for file in _visible_files(folder) if _is_data(file)]
+    return [file for file, is_data in _walk(folder) if is_data]
 
 
-def _is_data(file: Path) -> bool:
-    return format_of(file) is not None and file.stem.lower() not in _ABOUT_THE_DATA
-
-
-def _visible_files(folder: Path) -> Iterator[Path]:
+def _walk(folder: Path) -> Iterator[tuple[Path, bool]]:
+    """Every visible file below a folder, and whether it is data."""
     try:
         children = [child for child in folder.iterdir() if not child.name.startswith(".")]
     except OSError as error:
         raise Refusal(f"{folder} cannot be listed: {error.strerror}.") from None
+    if folder / "dataset_dict.json" in children:
+        splits = ", ".join(sorted(str(child) for child in children if child.is_dir()))
+        raise Refusal(f"{folder} holds a dataset's splits, which must not be mixed. Name one of them: {splits}.")
+    if folder / "state.json" in children and any(child.suffix == ".arrow" for child in children):
+        shards = _saved_shards(folder / "state.json")
+        yield from ((file, file in shards) for file in {*children, *shards})
+        return
     for child in children:
         if not child.is_dir():
-            yield child
+            yield child, _is_data(child)
         elif not folder.resolve().is_relative_to(child.resolve()):  # a link upward would never end
-            yield from _visible_files(child)
+            yield from _walk(child)
+
+
+def _saved_shards(state: Path) -> set[Path]:
+    """What `save_to_disk` wrote. A later `map` or `filter` leaves its own .arrow files beside them."""
+    try:
+        return {state.with_name(shard["filename"]) for shard in json.loads(state.read_bytes())["_data_files"]}
+    except (OSError, ValueError, LookupError, TypeError):
+        raise Refusal(f"{state} does not list the dataset's files. Save it again, or name them with a glob.") from None
+
+
+def _is_data(file: Path) -> bool:
+    format_ = format_of(file)
+    is_about_the_data = file.stem.lower() in _METADATA or (format_ == "text" and _ABOUT_THE_DATA.match(file.name))
+    return format_ is not None and not is_about_the_data
 
 
 def _with_other_half(file: Path) -> list[Path]:

@@ -1,14 +1,16 @@
 """A few lines that let a person see that the data was understood."""
 
 import itertools
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from manyhead.trainers.data.entries import Loaded
-from manyhead.trainers.data.files import passed_over
+from manyhead.trainers.data.files import is_folder_or_glob, passed_over
 from manyhead.trainers.data.sample import IGNORED, Sample
 from manyhead.trainers.data.tokenizer import Tokenizer
 
+_MOST_FILES = 5
 _MOST_STORES = 8
 _MOST_STRETCHES = 6
 _MOST_CHARACTERS = 240
@@ -21,13 +23,19 @@ def describe_stores(loaded: list[Loaded]) -> list[str]:
     return [*map(_describe_store, shown), *rest]
 
 
+def describe_read(files: dict[str, list[Path]]) -> Iterator[str]:
+    """What each folder or glob stood for."""
+    for entry, paths in files.items():
+        if is_folder_or_glob(entry):
+            yield f"{entry}: read: {_first_few(paths)}"
+
+
 def describe_passed_over(files: dict[str, list[Path]]) -> Iterator[str]:
     for entry, paths in files.items():
         empty = [path for path in paths if path.stat().st_size == 0]
         for cause, idle in (("not read as data", passed_over(entry)), ("empty", empty)):
             if idle:
-                more = f" and {len(idle) - 3} more" if len(idle) > 3 else ""
-                yield f"{entry}: {cause}: {', '.join(path.name for path in idle[:3])}{more}"
+                yield f"{entry}: {cause}: {_first_few(idle)}"
 
 
 def describe_sample(sample: Sample, tokenizer: Tokenizer | None) -> str:
@@ -57,6 +65,12 @@ def _describe_store(loaded: Loaded) -> str:
     if findings.columns_unused:
         remarks.append(f"unused columns: {_shortened(_escaped(', '.join(findings.columns_unused)))}")
     return f"{loaded.name}: {'; '.join(remarks)}"
+
+
+def _first_few(paths: list[Path]) -> str:
+    shared = os.path.commonpath([path.parent for path in paths])
+    more = f" and {len(paths) - _MOST_FILES} more" if len(paths) > _MOST_FILES else ""
+    return ", ".join(str(path.relative_to(shared)) for path in paths[:_MOST_FILES]) + more
 
 
 def _escaped(text: str) -> str:

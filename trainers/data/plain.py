@@ -1,4 +1,4 @@
-"""Text to ids, with nothing in the text taken for a special token."""
+"""Text to ids, with nothing in the text taken for a special token unless `data.special_tokens` asks for it."""
 
 import itertools
 import re
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import tokenizers
 
 from manyhead.trainers.data.readers import Document
-from manyhead.trainers.data.tokenizer import Tokenizer, copy_of_backend
+from manyhead.trainers.data.tokenizer import Tokenizer, copy_of_backend, names_of_specials, with_exact_specials
 
 PIECE = 2**16  # characters tokenised at a time; a tokenizer needs some hundred bytes for each
 _CONTEXT = 256
@@ -23,35 +23,48 @@ class Piece:
     context: str  # the text before it, so that the tokenizer does not treat it as a beginning
     text: str
     is_last: bool
+    names_special: bool = False  # said of the whole document, by its last piece
 
 
 class PlainEncoder:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, special_tokens: bool = False) -> None:
         self.eos: int = tokenizer.eos_token_id
         probe = tokenizer("a", return_special_tokens_mask=True)
         self.bos: list[int] = probe["input_ids"][: probe["special_tokens_mask"].index(0)]  # empty if it adds none
-        self._backend: tokenizers.Tokenizer = copy_of_backend(tokenizer)
-        self._backend.encode_special_tokens = True
+        self._eos_name: str = tokenizer.eos_token
+        self._special_tokens = special_tokens
+        backend = copy_of_backend(tokenizer)
+        self._backend: tokenizers.Tokenizer = with_exact_specials(backend) if special_tokens else backend
+        self._backend.encode_special_tokens = not special_tokens
+        self.special = names_of_specials(backend)
 
     def ids(self, *texts: str) -> list[list[int]]:
         return [encoding.ids for encoding in self._backend.encode_batch_fast(list(texts), add_special_tokens=False)]
 
+    def with_bos(self, ids: list[int]) -> list[int]:
+        return ids if self._special_tokens and ids[: len(self.bos)] == self.bos else self.bos + ids
+
+    def without_eos(self, text: str) -> str:
+        """For text that is about to get one."""
+        return without_ending(text, self._eos_name) if self._special_tokens else text
+
     def pieces(self, document: Document) -> Iterator[Piece]:
-        context, text = "", ""
+        context, text, names_special = "", "", False
         for block in document.blocks:
             text += block
+            names_special = names_special or bool(self.special.search(text))
             start = 0
             while len(text) - start > PIECE + 8 * _CONTEXT:
                 cut = self._cut_near(text, start + PIECE)
                 yield Piece(document.where, context, text[start:cut], is_last=False)
                 context, start = text[cut - _CONTEXT : cut], cut
             text = text[start:]
-        yield Piece(document.where, context, text, is_last=True)
+        yield Piece(document.where, context, self.without_eos(text), is_last=True, names_special=names_special)
 
     def encode(self, pieces: list[Piece]) -> Iterator[list[int]]:
         for piece, ids in zip(pieces, self.ids(*(piece.context + piece.text for piece in pieces)), strict=True):
             if not piece.context:
-                ids = self.bos + ids
+                ids = self.with_bos(ids)
             else:
                 (context,) = self.ids(piece.context)
                 # They differ only inside a "word" of thousands of characters, which is cut as if it were two.
@@ -66,3 +79,9 @@ class PlainEncoder:
             if across[: len(before)] == before:
                 return cut
         return at
+
+
+def without_ending(text: str, name: str) -> str:
+    """Without a last special token of that name, and the line end that often follows it."""
+    trimmed = text.rstrip()
+    return trimmed.removesuffix(name) if trimmed.endswith(name) else text

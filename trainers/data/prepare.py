@@ -10,7 +10,7 @@ from manyhead.conf.errors import Refusal, refuse_any
 from manyhead.conf.schema import Config, Data
 from manyhead.records.fingerprints import digest
 from manyhead.trainers.data.entries import Loaded, Loader, files_of
-from manyhead.trainers.data.notes import describe_passed_over, describe_sample, describe_stores
+from manyhead.trainers.data.notes import describe_passed_over, describe_read, describe_sample, describe_stores
 from manyhead.trainers.data.prepared import Part, PreparedData, Source
 from manyhead.trainers.data.samples import TrainSamples
 from manyhead.trainers.data.settings import problems_with_kinds, problems_with_settings
@@ -50,6 +50,7 @@ def prepare_data(cfg: Config, tokenizer: Tokenizer | None, vocab_size: int) -> P
     )
     notes = [
         *describe_stores(stores),
+        *describe_read(files),
         *describe_passed_over(files),
         *(f"{entry} is both trained on and evaluated" for entry in data.eval_path if entry in data.path),
         f"First sample, with ⟦targets⟧: {describe_sample(TrainSamples(cfg, prepared)[0], tokenizer)}",
@@ -81,6 +82,8 @@ def _problems_with_contents(data: Data, stores: list[Loaded], vocab_size: int) -
                 f"{findings.largest_id_at}: the token id {findings.largest_id} is outside the model's vocabulary of "
                 f"{vocab_size}. Use the tokenizer that belongs to the model, or raise the model's vocab_size."
             )
+    if data.special_tokens and not any(item.findings.uses_tokenizer for item in stores):
+        yield "data.special_tokens is for data that has yet to be tokenised, but this is tokens. Set it to false."
     used = {field for item in stores for field in item.findings.fields_used}
     for field, column in data.columns.items():
         if field not in used:

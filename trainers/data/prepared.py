@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-FORMAT_VERSION = 3  # raise it whenever the same input would give other tokens, or the cache another layout
+FORMAT_VERSION = 4  # raise it whenever the same input would give other tokens, or the cache another layout
 
 
 @dataclass(frozen=True)

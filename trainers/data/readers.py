@@ -1,8 +1,6 @@
 """From a file of any format to its rows, each with its place, in constant memory."""
 
-import csv
 import io
-import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -13,6 +11,7 @@ from typing import Any
 
 from manyhead.conf.errors import Refusal
 from manyhead.trainers.data.files import format_of
+from manyhead.trainers.data.tables import table_rows
 from manyhead.trainers.data.textfile import BLOCK, TextFile, row_too_large
 
 # Decimals keep their spelling, since 1.50 can be an answer. NaN is how pandas writes a missing value.
@@ -25,6 +24,7 @@ _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 class Row:
     where: str
     fields: Any  # a dict, unless the row is broken
+    remark: str = ""  # on how it was read, to be counted in the notes
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,8 @@ def read(path: Path, file: io.BufferedReader, max_row_mib: float) -> Iterator[Ro
         return
     with closing(TextFile(path, file, max_row_mib)) as text:
         if format_ in ("csv", "tsv"):
-            yield from _table_rows(text, "\t,;|" if format_ == "tsv" else ",;\t|")
+            for line, fields, remark in table_rows(text, "\t,;|" if format_ == "tsv" else ",;\t|"):
+                yield Row(text.where(line), fields, remark)
         elif format_ == "json" or _STARTS_AS_JSON.match(text.head):
             yield from _json_lines(text) if _is_one_object_a_line(text.head) else _json_stream(text)
         elif "\0" in text.head:
@@ -120,42 +121,6 @@ def _next_row(text: str, at: int) -> int:
 def _not_json(where: str, error: Exception) -> Refusal:
     cause = error.msg.removesuffix(" starting at") if isinstance(error, json.JSONDecodeError) else error
     return Refusal(f"{where}: this is not valid JSON ({cause}). Mend or remove the row.")
-
-
-def _table_rows(text: TextFile, delimiters: str) -> Iterator[Row]:
-    first = text.head.lstrip().partition("\n")[0]
-    declared = re.fullmatch(r"sep=(.)", first)  # Excel's way to name the delimiter
-    delimiter = declared[1] if declared else max(delimiters, key=first.count)
-    is_spaced = first.count(delimiter) == first.count(f"{delimiter} ") > 0  # typed as "a, b, c"
-    records = itertools.islice(_table_records(text, delimiter, is_spaced), 1 if declared else 0, None)
-    header_line, header = next(records, (1, []))
-    if repeated := [name for name in header if name.strip() and header.count(name) > 1]:
-        raise Refusal(f"{text.where(header_line)}: two columns are named {repeated[0]}. Rename one.")
-    for line, cells in records:
-        if len(cells) < len(header) or any(cells[len(header) :]):
-            raise Refusal(
-                f"{text.where(line)}: the row has {len(cells)} cells, but the header on line {header_line} has "
-                f"{len(header)}. The header must come first, and a cell with {delimiter!r} or a line end needs quotes."
-            )
-        if cells != header:  # joined files repeat it
-            yield Row(text.where(line), dict(zip(header, cells, strict=False)))
-
-
-def _table_records(text: TextFile, delimiter: str, is_spaced: bool) -> Iterator[tuple[int, list[str]]]:
-    csv.field_size_limit(max(csv.field_size_limit(), text.max_row_bytes))
-    line = 1
-    try:
-        for cells in csv.reader(text.lines(), delimiter=delimiter, skipinitialspace=is_spaced, strict=True):
-            text.check_row_size("".join(cells), line)
-            if any(cell.strip() for cell in cells):
-                yield line, cells
-            line = text.line
-    except csv.Error as error:
-        if "field limit" in str(error):
-            raise row_too_large(text.where(line), text.max_row_mib) from None
-        raise Refusal(
-            f"{text.where(line)}: the quotes do not pair up ({error}). Quote the cell, and double the quotes in it."
-        ) from None
 
 
 def _arrow_rows(path: Path, file: io.BufferedReader, max_row_mib: float) -> Iterator[Row]:

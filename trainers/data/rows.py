@@ -3,6 +3,7 @@
 import json
 import math
 import reprlib
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from decimal import Decimal
@@ -24,7 +25,7 @@ class Shape:
 
 
 TOKENS = Shape(("input_ids",), ("labels", "attention_mask"))
-MESSAGES = Shape(("messages",))
+MESSAGES = Shape(("messages",), ("system",))
 SHAREGPT = Shape(("conversations",), ("system",))
 INSTRUCTION = Shape(("instruction", "output"), ("input", "system", "history"))
 COMPLETION = Shape(("prompt", "completion"))
@@ -32,6 +33,7 @@ TEXT = Shape(("text",))
 SHAPES = (TOKENS, MESSAGES, SHAREGPT, INSTRUCTION, COMPLETION, TEXT)  # the first that fits wins
 FIELDS = tuple(dict.fromkeys(field for shape in SHAPES for field in shape.fields))
 
+_MOST_UNUSED = 100  # every row can bring new keys
 _ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
     **dict.fromkeys(["user", "human"], "user"),
@@ -75,11 +77,14 @@ class RowParser:
         self._names = {field: field for field in FIELDS if field not in taken} | dict(columns)
         self._shapes = sorted(SHAPES, key=lambda shape: -len(columns.keys() & shape.fields))
         self.fields_used: set[str] = set()
-        self.columns_unused: list[str] | None = None  # of the first row
+        self.columns_unused: set[str] = set()
+        self.remarks = Counter[str]()
 
     def parse(self, row: Row) -> Example:
         if not isinstance(row.fields, dict):
             raise Refusal(f'{row.where}: a row must be an object such as {{"text": ...}}, not {_show(row.fields)}.')
+        if _is_whole_table(row.fields):
+            raise Refusal(f'{row.where}: this is a whole table, not a row. In pandas, use to_json(orient="records").')
         keys = _find_keys(row.fields, self._names, row.where)
         values = {field: _Value(row.fields[key], row.where, key) for field, key in keys.items()}
         present = {field for field, value in values.items() if not value.is_missing}
@@ -88,8 +93,11 @@ class RowParser:
             raise self._fits_no_shape(row, set(keys), present)
         used = keys.keys() & shape.fields
         self.fields_used |= used
-        if self.columns_unused is None:
-            self.columns_unused = sorted(row.fields.keys() - {keys[field] for field in used})
+        if len(self.columns_unused) < _MOST_UNUSED:
+            unused = row.fields.keys() - {keys[field] for field in used}
+            self.columns_unused.update(key for key in unused if row.fields[key] is not None)
+        if row.remark:
+            self.remarks[row.remark] += 1
         return _example(shape, {field: values[field] for field in used & present}, row.where)
 
     def _fits_no_shape(self, row: Row, found: set[str], present: set[str]) -> Refusal:
@@ -143,7 +151,8 @@ class _Value:
             try:
                 value = JSON.decode(value or "[]")
             except (ValueError, RecursionError):
-                raise self.refusal(f"expected a list, not {_show(value)}") from None
+                problem = f"a list in a cell must be JSON, as json.dumps writes it, not {_show(value)}"
+                raise self.refusal(problem) from None
         if not isinstance(value, list):
             raise self.refusal(f"expected a list, not {_show(value)}")
         return value
@@ -165,6 +174,13 @@ class _Value:
         return ids
 
 
+def _is_whole_table(fields: dict[str, Any]) -> bool:
+    """As pandas writes one by default: for each column, an object keyed by row number."""
+    return bool(fields) and all(
+        isinstance(column, dict) and column and all(str(key).isdigit() for key in column) for column in fields.values()
+    )
+
+
 def _example(shape: Shape, values: dict[str, _Value], where: str) -> Example:
     if shape is TEXT:
         return Document(where, [values["text"].text()])
@@ -179,7 +195,8 @@ def _example(shape: Shape, values: dict[str, _Value], where: str) -> Example:
     if shape is INSTRUCTION:
         return Conversation(where, turns + _instruction_turns(values))
     listed = values[shape.required[0]]
-    turns += map(_turn, listed.items())
+    spoken = [_turn(message) for message in listed.items()]
+    turns = spoken if spoken[:1] == turns else turns + spoken  # some files hold the system prompt in both places
     if not any(turn.role == "assistant" for turn in turns):
         raise listed.refusal("no turn is the assistant's, so there is no answer to learn")
     return Conversation(where, turns)

@@ -21,7 +21,7 @@ def problems_with_kinds(data: Data, kinds: dict[str, set[str]]) -> Iterator[str]
     """Those that show once the first row of each entry says what it holds."""
     present = set().union(*kinds.values())
     holds = f"the data holds {' and '.join(sorted(present))}"
-    if data.template != "auto" and "SFT rows" not in present:
+    if data.template not in ("auto", "none") and "SFT rows" not in present:
         yield f"data.template lays out SFT rows, but {holds}. Set data.template=auto."
     if data.mask_documents and "text" not in present:
         yield f"data.mask_documents is for text, but {holds}, which never see each other. Set it to false."

@@ -1,6 +1,7 @@
 """A file's text, however it was compressed, encoded and line-ended."""
 
 import bz2
+import codecs
 import gzip
 import io
 import json
@@ -15,6 +16,7 @@ from manyhead.conf.errors import Refusal
 
 BLOCK = 2**17  # characters read at a time
 
+_CONTROL = re.compile(r"[\0-\x08\x0e-\x1f]")
 _UNPACKERS: dict[bytes, Callable[..., Any]] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh\d1AY&SY": bz2.open,
@@ -32,7 +34,8 @@ class TextFile:
         magic = file.peek(16)
         stream = next((unpack(file) for start, unpack in _UNPACKERS.items() if re.match(start, magic)), file)
         self.line = 1
-        encoding = json.detect_encoding(self._guarded(stream.peek, 4)[:4])  # by byte-order mark or zero bytes
+        encoding = _encoding_of(self._guarded(stream.read, BLOCK))
+        stream.seek(0)
         # Bad bytes come through as lone surrogates, so that their line can be named.
         errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
         self._text = io.TextIOWrapper(stream, encoding, errors)
@@ -71,6 +74,29 @@ class TextFile:
             raise Refusal(f"{where}: this is not valid UTF-8 or UTF-16. Save the file as UTF-8.") from None
         self.line += text.count("\n")
         return text
+
+
+def _encoding_of(head: bytes) -> str:
+    if head.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
+        return json.detect_encoding(head)
+    if b"\0" not in head or 20 * len(_CONTROL.findall(text := _decoded(head, "utf-8"))) < len(text):
+        return "utf-8"
+    # Where the zero bytes lie does not give the byte order: 一 is U+4E00. Spaces and line ends do.
+    spaces = {}
+    for encoding in ("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"):
+        text = _decoded(head, encoding)
+        count = text.count(" ") + text.count("\n")
+        if "\0" not in text and (count or 2 * sum(map(str.isascii, text)) > len(text)):
+            spaces[encoding] = count
+    return max(spaces, key=spaces.__getitem__, default="utf-8")
+
+
+def _decoded(head: bytes, encoding: str) -> str:
+    """Empty if it is not in that encoding. The head may end inside a character."""
+    try:
+        return codecs.getincrementaldecoder(encoding)().decode(head)
+    except UnicodeError:
+        return ""
 
 
 def row_too_large(where: str, max_row_mib: float) -> Refusal:

@@ -1,6 +1,7 @@
 """Loads a tokenizer without running any code that came with it."""
 
 import json
+import re
 from typing import Any
 
 import tokenizers
@@ -53,6 +54,19 @@ def copy_of_backend(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
     rules = json.loads(tokenizer.backend_tokenizer.to_str())
     rules.update(post_processor=None, padding=None, truncation=None)
     return tokenizers.Tokenizer.from_str(json.dumps(rules))
+
+
+def with_exact_specials(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+    """One that seeks special tokens before it normalises. Otherwise Llama's finds </s> only after a space."""
+    rules = json.loads(backend.to_str())
+    for token in rules["added_tokens"]:
+        token["normalized"] &= not token["special"]
+    return tokenizers.Tokenizer.from_str(json.dumps(rules))
+
+
+def names_of_specials(backend: tokenizers.Tokenizer) -> re.Pattern[str]:
+    names = [token.content for token in backend.get_added_tokens_decoder().values() if token.special]
+    return re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)")
 
 
 def _from_checkpoint(name: str, revision: str | None) -> Tokenizer | None:

@@ -59,8 +59,8 @@ def tokenize_files(files: list[Path], folder: Path, encoder: Encoder, data: Data
             if batch.largest_id > findings.largest_id:
                 findings.largest_id, findings.largest_id_at = batch.largest_id, batch.largest_id_at
     findings.uses_tokenizer = findings.kind != "token rows"
-    findings.counts, findings.layouts = dict(counts), sorted(layouts)
-    findings.fields_used, findings.columns_unused = sorted(parser.fields_used), parser.columns_unused or []
+    findings.counts, findings.layouts = dict(counts + parser.remarks), sorted(layouts)
+    findings.fields_used, findings.columns_unused = sorted(parser.fields_used), sorted(parser.columns_unused)
     return writer.store(), findings
 
 

@@ -2,6 +2,7 @@ import pytest
 
 from manyhead.conf.errors import Refusal
 from manyhead.trainers.data.files import expand, passed_over
+from tests.trainers.data.helpers import Run, jsonl
 
 
 @pytest.fixture
@@ -46,3 +47,39 @@ def test_what_is_missing_is_named(folder):
     (folder / "deep" / "gone.txt").symlink_to("nowhere")
     with pytest.raises(Refusal, match=r"gone\.txt cannot be read"):
         expand(str(folder / "deep"))
+
+
+def test_text_about_the_data_is_not_data(tmp_path):
+    about = ["LICENSE-DATA.txt", "README.zh.md", "README_zh.md", "SHA256SUMS.txt", "md5sums.txt"]
+    data = ["license_texts.jsonl", "licensee.txt"]
+    for name in about + data:
+        (tmp_path / name).touch()
+    assert (names(expand(str(tmp_path))), names(passed_over(str(tmp_path)))) == (data, about)
+
+
+def test_a_saved_dataset_gives_only_its_own_shards_and_one_split_at_a_time(tmp_path):
+    import datasets
+
+    saved, rows = tmp_path / "saved", datasets.Dataset.from_dict({"text": ["a", "b"]})
+    datasets.DatasetDict(train=rows, test=rows).save_to_disk(saved, num_shards={"train": 2, "test": 1})
+    train = saved / "train"
+    datasets.load_from_disk(train).map(lambda row: {"text": "changed"})
+    assert any(name.startswith("cache-") for name in names(passed_over(str(train))))
+    assert names(expand(str(train))) == ["data-00000-of-00002.arrow", "data-00001-of-00002.arrow"]
+    for entry in (saved, tmp_path):
+        with pytest.raises(Refusal, match=r"Name one of them: .*saved/test, .*saved/train"):
+            expand(str(entry))
+    (train / "data-00001-of-00002.arrow").unlink()
+    with pytest.raises(Refusal, match=r"00001-of-00002\.arrow cannot be read"):
+        expand(str(train))
+    (train / "state.json").write_text("{")
+    with pytest.raises(Refusal, match="does not list the dataset's files"):
+        expand(str(train))
+
+
+def test_the_notes_name_the_first_files_of_a_glob(tmp_path):
+    for number in range(7):
+        path = jsonl(tmp_path / str(number) / "a.jsonl", [{"input_ids": [1, 2]}])
+    notes = Run(tmp_path, tmp_path / "*" / "a.jsonl").notes
+    assert "read: 0/a.jsonl, 1/a.jsonl, 2/a.jsonl, 3/a.jsonl, 4/a.jsonl and 2 more" in notes
+    assert "read:" not in Run(tmp_path, path).notes

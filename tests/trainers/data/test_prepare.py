@@ -40,6 +40,7 @@ def test_the_notes_name_what_a_folder_did_not_give_and_what_is_evaluated_though_
     (files / "texts" / "shard.001").touch()
     assert Run(files, "texts", eval_path=["texts"]).prepared.notes[:-1] == [
         "texts: 10 documents, 1,100 tokens",
+        "texts: read: failed.jsonl, text.jsonl",
         "texts: not read as data: shard.001",
         "texts: empty: failed.jsonl",
         "texts is both trained on and evaluated",
@@ -89,7 +90,8 @@ def test_the_fingerprint_changes_exactly_when_the_samples_do(files, aquila_folde
     [
         ([], {}, "There is no data"),
         (["builtin:txet"], {}, "builtin:text and builtin:sft"),
-        ([TEXT], {"template": "none"}, "template lays out SFT rows, but the data holds text"),
+        ([TEXT], {"template": "tokenizer"}, "template lays out SFT rows, but the data holds text"),
+        ([TOKENS], {"special_tokens": True}, "special_tokens is for data that has yet to be tokenised"),
         ([SFT], {"mask_documents": True}, "mask_documents is for text"),
         ([TEXT], {"weights": [1, 2]}, "2 numbers for 1 entries"),
         ([TEXT], {"split": [9, 1], "eval_path": [SFT]}, "both choose the evaluation data"),
@@ -111,6 +113,11 @@ def test_the_fingerprint_changes_exactly_when_the_samples_do(files, aquila_folde
 def test_what_cannot_take_effect_is_refused(files, paths, settings, message):
     with pytest.raises(Refusal, match=message):
         Run(files, *paths, **settings)
+
+
+@pytest.mark.parametrize("path", [TEXT, TOKENS])
+def test_asking_for_no_template_suits_data_that_has_none(files, path):
+    assert Run(files, path, template="none").rows() == Run(files, path).rows()
 
 
 def test_builtin_data_suits_the_miniatures_and_survives_the_manifest(tmp_path):

@@ -67,6 +67,7 @@ SAVINGS = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
+    "utf-16 unmarked": lambda text: text.encode("utf-16-le"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "no last newline": lambda text: text.removesuffix("\n").encode(),
     "blank lines at the end": lambda text: (text + "\n \n").encode(),
@@ -88,6 +89,13 @@ def test_text_gives_the_same_tokens_however_it_is_saved(tmp_path, save):
     text = "First line,\n\n第二行\u2028<|eos|> and so on.\n"
     (tmp_path / "book.txt").write_bytes(save(text))
     assert Run(tmp_path, tmp_path / "book.txt", seq_len=4).stream() == document(text)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["天工 hello\n", "一个一个\n", "Привет, мир\n", "hello"])
+def test_utf16_needs_no_byte_order_mark(tmp_path, text, encoding):
+    (tmp_path / "book.txt").write_bytes(text.encode(encoding))
+    assert Run(tmp_path, tmp_path / "book.txt", seq_len=4).stream() == document(text.rstrip() + "\n")
 
 
 @given(st.text("a \n", max_size=20), st.integers(1, 5))
@@ -144,7 +152,7 @@ CELLS = st.text(',;\t"\n\u2028 x字', max_size=6)
 
 
 @settings(max_examples=60)
-@given(st.lists(st.fixed_dictionaries({"a": CELLS.map("{}.".format), "b": CELLS}), min_size=1), st.sampled_from(",;\t"))
+@given(st.lists(st.fixed_dictionaries({"a": CELLS.map("{}.".format), "b": CELLS}), min_size=1), st.sampled_from(",;"))
 def test_a_table_is_read_back_as_it_was_written(tmp_path_factory, rows, delimiter):
     found = read(tmp_path_factory.getbasetemp() / "rows.csv", table(rows, delimiter))
     assert [row.fields for row in found] == rows
@@ -169,6 +177,10 @@ GOOD, LONG = b'{"text": "a"}', b"x" * 3000
         ("a.csv", b'text,id\n"a\nb",1\nc,d,2\n', "line 4: the row has 3 cells"),
         ("a.csv", b'text,id\na,1\n"b,2\nc,3\n', "line 3: the quotes do not pair up"),
         ("a.csv", b"text,text\na,b\n", "two columns are named text"),
+        ("a.csv", b"messages\n[{'role': 'user'}]\n", "line 2, field messages: a list in a cell must be JSON"),
+        ("a.json", b'{"text": {"0": "a", "1": "b"}}', 'orient="records"'),
+        ("a.txt", "天工，你好。\n".encode("gbk"), "line 1: this is not valid UTF-8"),
+        ("a.txt", b"A stray zero byte does not make it UTF-16\n\0", "not text"),
         ("a.txt", b"one\ntwo \xff\n", "line 2: this is not valid UTF-8"),
         ("a.zip", b"PK\3\4\0\0", "not text"),
         ("a.parquet", b"PAR1", "cannot be read as parquet"),

@@ -14,27 +14,24 @@ def said(role, content, **more):
     return {"role": role, "content": content, **more}
 
 
+EXCHANGES = [said("user", "Q"), said("assistant", "A"), said("user", "R"), said("assistant", 7)]
+
+
 @pytest.mark.parametrize(
     "fields",
     [
-        {
-            "messages": [
-                said("system", "S"),
-                said("user", "Q"),
-                said("assistant", "A"),
-                said("user", "R"),
-                said("assistant", 7),
-            ]
-        },
+        {"messages": [said("system", "S"), *EXCHANGES]},
         {
             "system": "S",
             "conversations": [
                 {"from": who, "value": what} for who, what in zip(["Human", "gpt"] * 2, "QAR7", strict=True)
             ],
         },
+        {"system": "S", "messages": EXCHANGES},
+        {"system": "S", "messages": [said("system", "S"), *EXCHANGES]},
         {"system": "S", "history": [["Q", "A"]], "instruction": "R", "output": 7},
     ],
-    ids=["messages", "sharegpt", "instruction"],
+    ids=["messages", "sharegpt", "system beside", "system twice", "instruction"],
 )
 def test_each_shape_of_a_conversation_gives_the_same_sample(tmp_path, fields):
     path = jsonl(tmp_path / "a.jsonl", [fields])
@@ -66,6 +63,11 @@ def test_columns_are_mapped_and_the_unused_ones_are_named(tmp_path):
     run = Run(tmp_path, path, template="none", columns={"instruction": "question", "output": "text"})
     assert run.rows() == [row([BOS, *b"Q"], [*b"A", EOS])]
     assert "unused columns: context, output" in run.notes
+
+
+def test_unused_columns_are_named_whichever_row_has_them(tmp_path):
+    rows = [{"messages": EXCHANGES, "id": 1}, {"messages": EXCHANGES, "tools": [{}], "conversations": None}]
+    assert "unused columns: id, tools\n" in Run(tmp_path, jsonl(tmp_path / "a.jsonl", rows)).notes
 
 
 def test_token_rows_stand_as_they_are_and_need_no_tokenizer(tmp_path):
