@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 
 from manyhead.conf.deepspeed import deepspeed_problems
@@ -53,7 +54,7 @@ def _model(cfg: Config) -> Iterator[str]:
     elif not model.pretrained and "model_type" not in model.config:
         yield "There is no model. Give model.pretrained, or model.config with its model_type."
     if model.lora and cfg.parallelism.fewest_devices > cfg.parallelism.replicas:
-        yield "model.lora works with data parallelism alone. Use parallelism=fsdp or parallelism=zero3."
+        yield "model.lora works with data parallelism alone. Set parallelism.tp, .pp, .cp and .ep to 1."
 
 
 def _training(cfg: Config) -> Iterator[str]:
@@ -71,6 +72,10 @@ def _batch(cfg: Config) -> Iterator[str]:
     fixes = " or ".join(f"train.global_batch={size}" for size in (below, below + unit) if size)
     if total % ranks == 0:
         fixes += f", or train.micro_batch={max(size for size in range(1, micro) if total // ranks % size == 0)}"
+    step, degree = cfg.parallelism.fewest_devices, cfg.parallelism.model_parallel_size
+    fewer = [devices for devices in range(step, cfg.world_size, step) if total % (devices // degree) == 0]
+    if total % ranks and fewer and cfg.cluster.nodes == 1:
+        fixes += f", or the same batch on cluster.devices={fewer[-1]}"
     yield (
         f"train.global_batch={total} does not divide into micro-batches of {micro} on {ranks} data-parallel "
         f"rank{'s' * (ranks > 1)}. The nearest that do: {fixes}."
@@ -93,5 +98,9 @@ def _without_effect(cfg: Config, command_line: Layer) -> Iterator[str]:
         (["export.merge_lora"], model.lora or not cfg.export.merge_lora, "without model.lora"),
         (["tracker.mode", "tracker.entity", "tracker.project", "tracker.name"], wandb, "without tracker=wandb"),
     ]
+    for section, name in product(("config", "overrides"), ("router_aux_loss_coef", "output_router_logits")):
+        requirements.append(
+            ([f"model.{section}.{name}"], not getattr(model, section).get(name), "here; see model.balance_loss")
+        )
     for keys, met, reason in requirements:
         yield from (f"{key} has no effect {reason}." for key in keys if not met and command_line.gives(key))

@@ -22,7 +22,7 @@ GROUPS = {
 
 # Setting the key on the left resets what earlier layers gave the keys on the right, which would defeat it.
 SUPERSEDES = {
-    "model.pretrained": ("model.config", "model.tokenizer", "model.revision", "model.from_scratch", "model.init"),
+    "model.pretrained": ("model.config", "model.tokenizer", "model.revision", "model.from_scratch"),
     "data.path": ("data.weights",),
     "data.eval_path": ("data.split",),
     "data.split": ("data.eval_path",),

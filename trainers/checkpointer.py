@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorStorageMetadata
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.distributed.tensor import DTensor
 
 from manyhead.conf.schema import Checkpoint
@@ -104,10 +105,31 @@ class SavedWeights:
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
         stored = self.reader.read_metadata().state_dict_metadata[self.prefix + name]
         assert isinstance(stored, TensorStorageMetadata)
-        values = torch.empty(stored.size, dtype=stored.properties.dtype)
+        start, size = [0] * len(stored.size), list(stored.size)
+        if size:
+            start[0], stop, _ = rows.indices(size[0])
+            size[0] = stop - start[0]
+        values = torch.empty(size, dtype=stored.properties.dtype)
+        planner = _PartPlanner(self.prefix + name, ChunkStorageMetadata(torch.Size(start), values.shape), values)
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # that there is one process
-            dcp.load({self.prefix + name: values}, storage_reader=self.reader, no_dist=True)
-        return values[rows] if values.ndim else values
+            dcp.load({}, storage_reader=self.reader, planner=planner, no_dist=True)
+        return values
+
+
+class _PartPlanner(dcp.DefaultLoadPlanner):
+    """Reads one part of one tensor, from only those shards that hold some of it."""
+
+    def __init__(self, key: str, part: ChunkStorageMetadata, values: Tensor) -> None:
+        super().__init__(flatten_state_dict=False)
+        self.key, self.part, self.values = key, part, values
+
+    def create_local_plan(self) -> dcp.LoadPlan:
+        stored = self.metadata and self.metadata.state_dict_metadata[self.key]
+        assert isinstance(stored, TensorStorageMetadata)
+        return dcp.LoadPlan(create_read_items_for_chunk_list(self.key, stored, [self.part]))
+
+    def lookup_tensor(self, index: object) -> Tensor:
+        return self.values
 
 
 class _Reader(dcp.FileSystemReader):

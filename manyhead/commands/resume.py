@@ -88,6 +88,8 @@ def _amended(run: RunFolder, composer: Composer, overrides: list[str]) -> Compos
         cfg.cluster.devices = None
     if (cfg.cluster.devices != before.cluster.devices or given("env.OMP_NUM_THREADS")) and not given("cluster.threads"):
         cfg.cluster.threads = None
+    if before.export.dtype == before.train.precision and not given("export.dtype"):
+        cfg.export.dtype = None
     micro_batch = cfg.train.micro_batch
     if cfg.parallelism != before.parallelism or cfg.cluster.devices != before.cluster.devices:
         cfg.train.micro_batch = micro_batch if given("train.micro_batch") else None

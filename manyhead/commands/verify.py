@@ -10,6 +10,7 @@ from manyhead.commands.arguments import Parser
 from manyhead.commands.job import Job, check
 from manyhead.conf.compose import Composer
 from manyhead.conf.errors import refuse_any
+from manyhead.conf.frozen import lookup, to_values
 from manyhead.conf.layout import Parallelism
 from manyhead.conf.overrides import quoted
 from manyhead.conf.schema import Checkpoint, Config, Tracker
@@ -19,8 +20,11 @@ from manyhead.records.run_folder import RunFolder
 
 TOLERANCE, FLOOR = 1e-5, 1e-8  # ‖a − b‖ ≤ TOLERANCE·‖b‖ + FLOOR
 STEPS, MOST_STEPS = 3, 5  # over more, Adam amplifies rounding past the tolerance
-OWN_KEYS = ("train.epochs", "optim.betas", "optim.clip", "optim.schedule", "optim.warmup", "checkpoint", "export")
 RANDOM_FIELDS = ("dropout", "pdrop", "jitter_noise", "layerdrop")
+NEAR_TIES = (
+    "Rounding can send a token whose experts nearly tie to another one, and a large batch has such tokens. "
+    "That difference moves or goes with another train.seed and a smaller batch. A fault of the layout stays."
+)
 
 
 def main(argv: list[str]) -> int:
@@ -29,20 +33,18 @@ def main(argv: list[str]) -> int:
     arguments = parser.read(argv)
     composer = Composer(arguments.config_dir)
     composition = composer.compose(quoted(arguments.overrides))
-    cfg, given = composition.cfg, composition.command_line.gives
+    cfg, command_line = composition.cfg, composition.command_line
 
-    asked = deepcopy(cfg)
-    _make_comparable(cfg, steps=min(cfg.train.steps or STEPS, MOST_STEPS) if given("train.steps") else STEPS)
-    overruled = {
-        "train.steps": asked.train.steps != cfg.train.steps,
-        "train.precision": asked.train.precision != cfg.train.precision,
-        "optim.lr": asked.optim.lr != cfg.optim.lr,
-        "optim.eps": asked.optim.eps != cfg.optim.eps,
-    }
+    asked = to_values(cfg)
+    _make_comparable(
+        cfg, steps=min(cfg.train.steps or STEPS, MOST_STEPS) if command_line.gives("train.steps") else STEPS
+    )
+    if not ("tracker" in command_line.picks or command_line.gives("tracker")):
+        cfg.tracker = Tracker()
     refuse_any(
-        f"verify decides {key} itself: at most {MOST_STEPS} fp32 steps, with lr ≤ 1e-3 and eps ≥ 1e-5. Remove it."
-        for key in (*OWN_KEYS, *filter(overruled.get, overruled))
-        if given(key)
+        f"verify sets {key}={lookup(to_values(cfg), key)} itself, to make the two runs comparable. Remove it."
+        for key in command_line.changes
+        if key != "experiment" and lookup(asked, key) != lookup(to_values(cfg), key)
     )
     check(composition)
     job = Job.prepare(composer, composition)
@@ -59,8 +61,8 @@ def main(argv: list[str]) -> int:
 
 def _make_comparable(cfg: Config, steps: int) -> None:
     """With no momentum and no clipping, the first moment in each step's checkpoint is that step's gradient."""
-    cfg.experiment, cfg.tracker = f"{cfg.experiment}_verify", Tracker()
-    cfg.train.steps, cfg.train.precision = steps, "fp32"
+    cfg.experiment = f"{cfg.experiment}_verify"
+    cfg.train = replace(cfg.train, steps=steps, epochs=None, precision="fp32")
     lr, eps = min(cfg.optim.lr, 1e-3), max(cfg.optim.eps, 1e-5)
     cfg.optim = replace(cfg.optim, lr=lr, eps=eps, schedule="constant", warmup=0, betas=(0, 0.95), clip=None)
     cfg.checkpoint, cfg.export.enabled = Checkpoint(every=1, keep=steps, dir=cfg.checkpoint.dir), False
@@ -88,11 +90,12 @@ def _report(layout: RunFolder, plain: RunFolder) -> int:
     largest: dict[str, float] = {}
     wrong: dict[str, None] = {}
     for name, distance, size in _differences(layout, plain):
-        largest[name] = max(largest.get(name, 0.0), distance / max(size, FLOOR / TOLERANCE))
+        largest[name] = max(largest.get(name, 0.0), distance / max(size, FLOOR))
         if not distance <= TOLERANCE * size + FLOOR:  # also where either is NaN
             wrong[name] = None
     for run in (layout, plain):
-        shutil.rmtree(run.checkpoints.root.resolve())
+        for step in run.checkpoints.steps():
+            shutil.rmtree(run.checkpoints.whole(step))
 
     say("\nLargest relative difference from one process:")
     for name, difference in largest.items():
@@ -100,6 +103,8 @@ def _report(layout: RunFolder, plain: RunFolder) -> int:
     if wrong:
         names = ", ".join(list(wrong)[:5]) + (f" and {len(wrong) - 5} more" if len(wrong) > 5 else "")
         say(f"The layout differs from one process by more than {TOLERANCE:g} in {names}.")
+        if "expert_load_max" in plain.metrics.rows()[0]:
+            say(NEAR_TIES)
         return 3
     say(f"The layout matches one process within {TOLERANCE:g}.")
     return 0

@@ -84,6 +84,7 @@ def test_what_is_typed_is_not_defeated_by_the_recipe():
     assert composed("recipe=skywork_sft", "data.eval_path=held_out.jsonl").data.split is None
     assert composed("model.config={model_type:gpt2,n_layer:2}").model.config == {"model_type": "gpt2", "n_layer": 2}
     assert composed("model.config={hidden_size:8}").model.config["num_hidden_layers"] == 2
+    assert composed("recipe=deepseek_moe", "model.pretrained=a/b", "model.from_scratch=true").model.init.scale_by_depth
     assert composed("~optim.clip").optim.clip is None
     assert composed("env.WANDB_PROJECT=mine").tracker.project == "mine"
     assert composed("model.lora=skywork", "model.lora.rank=4").model.lora.alpha == 8
@@ -156,6 +157,8 @@ def test_a_mistake_in_a_persons_own_recipe(tmp_path, name, text, message):
         (["optim.schedule=cosin"], "Did you mean cosine?"),
         (["+trian.steps=1"], "Did you mean train.steps?"),
         (["~optim.warmpu"], "Did you mean optim.warmup?"),
+        (["cluster.devices=3"], "the same batch on cluster.devices=2"),
+        (["model.config.router_aux_loss_coef=0.01"], "model.balance_loss"),
         (["optim=adam"], "is a section"),
         (["optim.lr=1,2"], "Add -m"),
         (["optim.lr=${optim.nothing}"], "has no value"),

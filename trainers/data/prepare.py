@@ -80,7 +80,7 @@ def _problems_with_contents(data: Data, stores: list[Loaded], vocab_size: int) -
         if findings.largest_id >= vocab_size:
             yield (
                 f"{findings.largest_id_at}: the token id {findings.largest_id} is outside the model's vocabulary of "
-                f"{vocab_size}. Use the tokenizer that belongs to the model, or raise the model's vocab_size."
+                f"{vocab_size}. Use the tokenizer that belongs to the model, or raise model.config.vocab_size."
             )
     if data.special_tokens and not any(item.findings.uses_tokenizer for item in stores):
         yield "data.special_tokens is for data that has yet to be tokenised, but this is tokens. Set it to false."
