@@ -33,6 +33,6 @@ def grouped_linear(rows: Tensor, matrices: Tensor, counts: Tensor) -> Tensor:
 
 @grouped_linear.fused_by_torch
 def _grouped_mm(rows: Tensor, matrices: Tensor, counts: Tensor) -> Any:
-    if not len(rows) or any(size * matrices.itemsize % 16 for size in matrices.shape[1:]):
+    if any(size * matrices.itemsize % 16 for size in matrices.shape[1:]):
         return NotImplemented
     return F.grouped_mm(rows, matrices.mT, offs=counts.cumsum(0, dtype=torch.int32))

@@ -23,7 +23,8 @@ class Kernel(Generic[P, R]):
         self._has_fallen_back = False
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        if self.fused:
+        first: Any = args[0]
+        if self.fused and first.numel():  # a rank's experts may get no tokens, and operators refuse empty tensors
             if (result := self.fused(*args, **kwargs)) is not NotImplemented:
                 return result
             if not self._has_fallen_back:
@@ -41,6 +42,6 @@ KERNELS: dict[str, Kernel] = {}
 
 
 def kernel(plain: Callable[P, R]) -> Kernel[P, R]:
-    """Decorates the plain form, which defines the mathematics."""
+    """Decorates the plain form, which defines the mathematics. Its first argument is a tensor."""
     KERNELS[plain.__name__] = made = Kernel(plain)
     return made

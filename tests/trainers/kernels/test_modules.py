@@ -6,8 +6,9 @@ from torch.profiler import profile
 
 from manyhead.trainers.kernels.modules import apply_kernels
 from manyhead.trainers.kernels.registry import KERNELS
+from manyhead.trainers.parallel.expert.dispatch import keep_experts_at_home
 from tests.support import npu
-from tests.support.reference import GPT2, LLAMA, assert_within, mean_loss, tiny_model, uneven_rows
+from tests.support.reference import GPT2, LLAMA, MIXTRAL, assert_within, mean_loss, tiny_model, uneven_rows
 from tests.trainers.kernels.helpers import ASCEND, restoring_kernels
 from tests.trainers.models.families import tiny_fields
 from tests.trainers.parallel.harness import MODELS, starting_model
@@ -51,6 +52,18 @@ def test_a_model_computes_what_it_did(fields, operators):
     npu.calls.clear()
     loss_and_gradients(starting_model(fields))
     assert not npu.calls  # no class or module of the library has changed
+
+
+def test_experts_without_tokens_call_no_operator_and_get_gradients_of_zero():
+    for name, form in ASCEND.items():
+        KERNELS[name].fused = form
+    apply_kernels(model := tiny_model(MIXTRAL))
+    keep_experts_at_home(model.model.layers, torch.float32)
+    experts = model.model.layers[0].mlp.experts
+    npu.calls.clear()
+    experts(torch.empty(0, 32), torch.empty(0, 2, dtype=torch.int64), torch.empty(0, 2)).sum().backward()
+    assert not npu.calls
+    assert not any(weight.grad.any() for weight in experts.parameters())
 
 
 def test_without_a_fused_form_no_module_changes():

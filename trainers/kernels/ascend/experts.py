@@ -6,27 +6,26 @@ import torch
 import torch_npu
 from torch import Tensor
 
-SORTABLE = 2**24 - 1  # fewer choices than this
-WIDEST = 2**16 - 1
+SORTABLE, WIDEST = 2**24 - 2, 2**16 - 1  # the most choices, and the largest width of a matrix
 BY_ROWS = {"split_item": 2, "group_type": 0}  # each group of rows meets its own matrix
 BY_TERMS = {"split_item": 3, "group_type": 2}  # each group of the summed dimension gives its own matrix
 
 
 def permute_tokens(tokens: Tensor, choices: Tensor) -> Any:
-    if not 0 < choices.numel() < SORTABLE:
+    if choices.numel() > SORTABLE:
         return NotImplemented
     return torch_npu.npu_moe_token_permute(tokens, choices)
 
 
 def unpermute_tokens(rows: Tensor, places: Tensor) -> Any:
     """The operator could also weigh and sum the rows, but with fp32 weights it is reported to give NaN gradients."""
-    if not 0 < len(rows) < SORTABLE:
+    if len(rows) > SORTABLE:
         return NotImplemented
     return torch_npu.npu_moe_token_unpermute(rows, places.int())
 
 
 def grouped_linear(rows: Tensor, matrices: Tensor, counts: Tensor) -> Any:
-    if not len(rows) or len(matrices) == 1 or max(matrices.shape[1:]) > WIDEST:
+    if len(matrices) == 1 or max(matrices.shape[1:]) > WIDEST:
         return NotImplemented
     return _GroupedLinear.apply(rows, matrices, counts)
 

@@ -9,7 +9,7 @@ from manyhead.trainers.kernels.layers import evens_first
 
 
 def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Any:
-    if hidden.dtype != weight.dtype or not hidden.numel():
+    if hidden.dtype != weight.dtype:
         return NotImplemented
     return torch_npu.npu_rms_norm(hidden, weight, epsilon=eps)[0]
 
@@ -28,5 +28,5 @@ def rotary_interleaved(heads: Tensor, cos: Tensor, sin: Tensor) -> Any:
     return rotary_half(evens_first(heads), cos, sin)
 
 
-def swiglu(gate_and_up: Tensor) -> Any:
-    return torch_npu.npu_swiglu(gate_and_up, dim=-1) if gate_and_up.numel() else NotImplemented
+def swiglu(gate_and_up: Tensor) -> Tensor:
+    return torch_npu.npu_swiglu(gate_and_up, dim=-1)
