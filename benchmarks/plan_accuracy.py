@@ -14,22 +14,24 @@ LAYOUTS = {  # each group shares a spawn of two ranks
     "main": [
         f"dense parallelism.zero=3 {BF16}",
         "dense parallelism.pp=2 parallelism.layers_per_stage=1",
-        "qwen3 parallelism.tp=2 train.recompute=layer train.recompute_layers=3",
         f"moe parallelism.ep=2 parallelism.zero=1 train.recompute=mlp train.offload_attention=true {BF16}",
-        f"dense {DEEPSPEED} parallelism.zero=3 {BF16}",
-        f"v32 parallelism.tp=2 parallelism.ep=2 parallelism.zero=3 {SPARSE}",
     ],
     "torch": [
+        "qwen3 parallelism.tp=2 train.recompute=layer train.recompute_layers=3",
         "qwen3 parallelism.pp=2",
         f"moe parallelism.cp=2 parallelism.zero=2 {BF16}",
         "mistral parallelism.zero=3 parallelism.offload=all",
         f"dense parallelism.zero=3 model.lora.dropout=0.1 {BF16}",
+    ],
+    "latent": [
+        f"v32 parallelism.tp=2 parallelism.ep=2 parallelism.zero=3 {SPARSE}",
         "v3 parallelism.zero=3",
         f"v32 parallelism.cp=2 parallelism.zero=3 parallelism.offload=optimizer model.mtp.depth=1 {SPARSE} {BF16}",
         "v32 parallelism.zero=3 model.indexer.stage=dense",
         f"v32 parallelism.pp=2 model.mtp.depth=1 train.recompute=layer {SPARSE}",
     ],
     "deepspeed": [
+        f"dense {DEEPSPEED} parallelism.zero=3 {BF16}",
         f"dense {DEEPSPEED} parallelism.zero=0 {BF16}",
         f"moe {DEEPSPEED} parallelism.zero=1 {BF16}",
         f"dense {DEEPSPEED} parallelism.zero=2 {BF16}",

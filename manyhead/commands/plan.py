@@ -19,7 +19,7 @@ from manyhead.conf.errors import Refusal, refuse_any
 from manyhead.conf.hydra_app import PRIMARY
 from manyhead.conf.layout import Parallelism
 from manyhead.conf.overrides import quoted
-from manyhead.conf.schema import Cluster, Config, known
+from manyhead.conf.schema import HUB_DATASET, Cluster, Config, known
 from manyhead.launchers.attempt import agent_command
 from manyhead.launchers.console import say
 from manyhead.launchers.environment import LOOPBACK, environment, in_force
@@ -152,7 +152,7 @@ class Planner:
         except (Refusal, OSError) as error:
             self.needed += [] if any(str(error) in problem for problem in missing) else [str(error)]
             return None
-        return sample and describe_sample(sample, tokenizer)
+        return describe_sample(sample, tokenizer) if sample else None
 
     def _layout_problems(self, cfg: Config) -> Iterator[str]:
         for problem in config_problems(cfg, self.composition.command_line):
@@ -176,5 +176,7 @@ class Planner:
 def _limits(cfg: Config, model: Anatomy) -> Iterator[str]:
     if not model.family:
         yield f"Rough activations: {cfg.model.config['model_type']} is not among the declared families."
+    if any(entry.startswith(HUB_DATASET) for entry in cfg.data.path + cfg.data.eval_path):
+        yield f"That the {HUB_DATASET} data exists. `prepare` downloads and checks it."
     if cfg.parallelism.ep > 1:
         yield "An even load on the experts. A rank whose experts are busier needs more."
