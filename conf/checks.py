@@ -85,12 +85,17 @@ def _batch(cfg: Config) -> Iterator[str]:
 def _without_effect(cfg: Config, command_line: Layer) -> Iterator[str]:
     """A recipe may hold settings that an override leaves idle, but what a person types must take effect."""
     model, train, wandb = cfg.model, cfg.train, cfg.tracker.kind == "wandb"
+    warms_up = model.indexer.stage == "dense"  # only the indexer learns
     held_out = cfg.data.eval_path or (cfg.data.split and cfg.data.split[1])
     requirements = [
         (["rehearse_on"], cfg.rehearse, "without rehearse=true"),
         (["model.config"], not model.pretrained, "beside model.pretrained; change its fields under model.overrides"),
         (["model.overrides", "model.revision"], model.pretrained, "without model.pretrained"),
         (["model.init"], model.from_scratch or not model.pretrained, "on pretrained weights"),
+        (["model.indexer.weight"], model.indexer.stage, "without model.indexer.stage"),
+        (["model.mtp.weight"], model.mtp.depth and not warms_up, "without model.mtp.depth, or in the dense stage"),
+        (["model.bias_update"], not (model.bias_update and warms_up), "in the dense stage"),
+        (["model.balance_loss"], not (model.balance_loss and warms_up), "in the dense stage"),
         (["train.eval_every"], held_out, "without evaluation data; give data.split or data.eval_path"),
         (["train.loss_scale", "train.loss_scale_window"], train.precision == "fp16", "without train.precision=fp16"),
         (["optim.decay_fraction"], cfg.optim.schedule == "wsd", "without optim.schedule=wsd"),

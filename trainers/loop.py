@@ -126,4 +126,5 @@ def build_trainer(
         engine.load_weights(starting_weights(cfg, base))
         progress = Progress()
     feeder = Feeder(cfg, world, engine.data_rank, train, held_out)
-    return Trainer(cfg, world, engine, feeder, checkpointer, FlopCounter(cfg.model.config), progress)
+    flops = FlopCounter(cfg.model.config, cfg.model.indexer.stage, cfg.model.mtp.depth)
+    return Trainer(cfg, world, engine, feeder, checkpointer, flops, progress)

@@ -25,7 +25,13 @@ def main(argv: list[str]) -> int:
     if (args.workers is not None and args.workers < 1) or not 0 < args.max_row_mib < float("inf"):
         raise Refusal("--workers and --max-row-mib must be positive.")
     columns = {"text": args.column} if args.column else {}
-    data = Data(path=args.inputs, columns=columns, workers=args.workers, max_row_mib=args.max_row_mib)
+    data = Data(
+        path=args.inputs,
+        columns=columns,
+        workers=args.workers,
+        max_row_mib=args.max_row_mib,
+        special_tokens=args.special_tokens,
+    )
     try:
         prefix.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{prefix.name}.partial-", dir=prefix.parent) as scratch:
@@ -44,6 +50,7 @@ def _parser() -> Parser:
     parser.add_argument("--column", help="the field that holds the text (default: text)")
     parser.add_argument("--workers", type=int, help="threads (default: one for each core)")
     parser.add_argument("--max-row-mib", type=float, default=Data.max_row_mib, help="default: %(default)s")
+    parser.add_argument("--special-tokens", action="store_true", help="as data.special_tokens")
     parser.add_argument("--overwrite", action="store_true", help="replace the pair if it exists")
     return parser
 
@@ -55,7 +62,8 @@ def _tokenize(data: Data, tokenizer: str, scratch: Path, prefix: Path) -> list[s
         raise Refusal(f"{ready[0]} is tokens already. Give only text, with a glob if need be.")
     if (kind := kind_of(files, data)) != "text":
         raise Refusal(f"{files[0]} holds {kind}, whose labels .bin/.idx cannot keep. Give it to data.path as it is.")
-    store, findings = tokenize_files(files, scratch, Encoder(named_tokenizer(tokenizer)), data)
+    encoder = Encoder(named_tokenizer(tokenizer), special_tokens=data.special_tokens)
+    store, findings = tokenize_files(files, scratch, encoder, data)
     if store.count == 0:
         raise Refusal(f"Every row of {', '.join(data.path)} is empty. Name other data, or another --column.")
     if data.columns and not findings.fields_used:

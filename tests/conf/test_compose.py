@@ -159,6 +159,7 @@ def test_a_mistake_in_a_persons_own_recipe(tmp_path, name, text, message):
         (["~optim.warmpu"], "Did you mean optim.warmup?"),
         (["cluster.devices=3"], "the same batch on cluster.devices=2"),
         (["model.config.router_aux_loss_coef=0.01"], "model.balance_loss"),
+        (["model.mtp.weight=0.1"], "without model.mtp.depth"),
         (["optim=adam"], "is a section"),
         (["optim.lr=1,2"], "Add -m"),
         (["optim.lr=${optim.nothing}"], "has no value"),
