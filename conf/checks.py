@@ -66,7 +66,7 @@ def _training(cfg: Config) -> Iterator[str]:
 
 def _batch(cfg: Config) -> Iterator[str]:
     ranks, total, micro = cfg.data_parallel_size, cfg.train.global_batch, cfg.train.micro_batch or 1
-    if not ranks or total % (unit := ranks * micro) == 0:
+    if not ranks or cfg.world_size % cfg.parallelism.fewest_devices or total % (unit := ranks * micro) == 0:
         return
     below = total - total % unit
     fixes = " or ".join(f"train.global_batch={size}" for size in (below, below + unit) if size)

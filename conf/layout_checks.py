@@ -7,7 +7,7 @@ from itertools import islice, product
 
 from manyhead.conf.families import FAMILIES, PACKABLE, expert_count, is_sparse
 from manyhead.conf.layout import Parallelism
-from manyhead.conf.schema import Config
+from manyhead.conf.schema import Config, known
 
 DEGREES = ("tp", "pp", "cp", "ep")
 # Sparse attention reads kv_b_proj's weight and never calls it, and the language loss does not reach the indexer.
@@ -25,9 +25,20 @@ def layout_problems(cfg: Config) -> Iterator[str]:
     yield from _idle_settings(cfg)
     yield from _packing_problems(cfg)
     if problems := list(_degree_problems(cfg)):
-        nearest = [_as_overrides(layout, cfg.parallelism) for layout in islice(nearest_layouts(cfg), 3)]
-        problems[-1] += f" The nearest layouts that work: {'; '.join(nearest)}." if nearest else ""
+        problems[-1] += _advice(cfg)
     yield from problems
+
+
+def _advice(cfg: Config) -> str:
+    """Where these devices allow nothing, the most that are fewer and do."""
+    if not cfg.model.config:  # a pretrained model's sizes are not known yet
+        return ""
+    for devices in range(known(cfg.cluster.devices), 0, -1):
+        fewer = replace(cfg, cluster=replace(cfg.cluster, devices=devices))
+        if nearest := [_as_overrides(layout, cfg.parallelism) for layout in islice(nearest_layouts(fewer), 3)]:
+            where = f" on cluster.devices={devices}" if devices != cfg.cluster.devices else ""
+            return f" The nearest layouts that work{where}: {'; '.join(nearest)}."
+    return ""
 
 
 def nearest_layouts(cfg: Config) -> Iterator[Parallelism]:
@@ -44,7 +55,8 @@ def nearest_layouts(cfg: Config) -> Iterator[Parallelism]:
     for layout in sorted(layouts, key=lambda layout: _distance(layout, given)):
         candidate = replace(cfg, parallelism=layout)
         batch_divides = cfg.train.global_batch % (candidate.data_parallel_size * (cfg.train.micro_batch or 1)) == 0
-        if batch_divides and not any(_degree_problems(candidate)):
+        adaptable = not cfg.model.lora or layout.fewest_devices == layout.replicas
+        if batch_divides and adaptable and not any(_degree_problems(candidate)):
             yield layout
 
 

@@ -28,6 +28,7 @@ ALWAYS = {
     "PYTHONUNBUFFERED": "1",
     "TOKENIZERS_PARALLELISM": "false",
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # otherwise asking about CUDA starts it, and the agent could not fork
+    "PYTORCH_HAL_BASED_NPU_CHECK": "1",  # the same for Ascend
 }
 
 

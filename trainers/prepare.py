@@ -41,7 +41,7 @@ def prepare_model(cfg: Config) -> ModelFiles:
         model.config = completed({}, with_defaults(model.config, tokenizer), "model.config")
     if tokenizer is not None:
         reconcile(cfg, tokenizer)
-    _check_length(cfg)
+    _check_sizes(cfg)
     return ModelFiles(tokenizer, folder, None if model.from_scratch else folder)
 
 
@@ -78,9 +78,13 @@ def save_assets(cfg: Config, files: ModelFiles, data: PreparedData, folder: Path
     write_json(folder / "generation_config.json", generation_settings(cfg, tokenizer, files.folder))
 
 
-def _check_length(cfg: Config) -> None:
-    """Rotary positions go on for ever. Learned ones end."""
+def _check_sizes(cfg: Config) -> None:
+    """Those that transformers accepts, and fails on in the first step."""
     fields = text_fields(cfg)
+    heads, key_heads = fields.get("num_attention_heads"), fields.get("num_key_value_heads")
+    if isinstance(heads, int) and isinstance(key_heads, int) and heads % key_heads:
+        raise Refusal(f"{key_heads} key heads do not divide {heads} heads. Set model.config.num_key_value_heads.")
+    # Rotary positions go on for ever. Learned ones end.
     longest = fields.get("n_positions") or fields.get("max_position_embeddings")
     if longest and longest < cfg.train.seq_len and not fields.get("rope_parameters"):
         raise Refusal(f"train.seq_len={cfg.train.seq_len}, but this model has {longest} positions. Lower it.")

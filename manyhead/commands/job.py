@@ -17,7 +17,7 @@ from manyhead.conf.checks import config_problems, looks_like_path
 from manyhead.conf.compose import Composer, Composition
 from manyhead.conf.errors import Refusal, refuse_any
 from manyhead.conf.frozen import to_yaml
-from manyhead.conf.layout_checks import default_micro_batch, packs_by_default
+from manyhead.conf.layout_checks import default_micro_batch, layout_problems, packs_by_default
 from manyhead.conf.schema import BUILTIN, HUB_DATASET, Config, known
 from manyhead.launchers.attempt import Attempt, Outcome
 from manyhead.launchers.console import logged_to
@@ -40,7 +40,10 @@ def check(composition: Composition, inputs: bool = True) -> None:
     """Fits the config to this machine, in place, and refuses it with all its problems at once. This is quick."""
     cfg = composition.cfg
     problems = [*fit_to_machine(cfg), *config_problems(cfg, composition.command_line)]
-    refuse_with(composition, [*problems, *(input_problems(cfg) if inputs else ())])
+    problems += input_problems(cfg) if inputs else ()
+    if not cfg.model.config and problems == list(layout_problems(cfg)):
+        problems = []  # `derive` finds them again, and by then knows the pretrained model well enough to advise
+    refuse_with(composition, problems)
 
 
 def refuse_with(composition: Composition, problems: list[str]) -> None:

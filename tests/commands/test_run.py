@@ -144,6 +144,7 @@ def test_refusals_are_listed_together_without_torch_or_a_folder(tmp_path):
         (["resume", "nowhere"], "no manifest.json"),
         (["model.config.hiden_size=8"], "Did you mean hidden_size?"),
         (["model.lora.targets=[q_prj]", "tracker=none"], "Did you mean q_proj?"),
+        (["model.config.model_type=mixtral"], "model.config.num_key_value_heads"),
         (["recipe=aquila", "sweep=aquila_lr_warmup"], "Add -m"),
         (["-m", "train.global_batch=8,9", "cluster.devices=2"], "train.global_batch=9 does not divide"),
         (["hardware=a100_ib", "env.CUDA_VISIBLE_DEVICES=''"], "rehearse=true"),

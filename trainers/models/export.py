@@ -1,7 +1,9 @@
 """Writes a Hugging Face folder, of a model or of a peft adapter, one weight at a time."""
 
 import logging
+import re
 import shutil
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,21 @@ from manyhead.trainers.models.weights import Weights
 log = logging.getLogger(__name__)
 
 PEFT_PREFIX = "base_model.model."
+EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
+
+
+@dataclass(frozen=True)
+class _Part:
+    """What is in memory at one time: a few whole weights, or some rows of a stack of experts."""
+
+    blanks: Tensors
+    rows: slice = field(default_factory=lambda: slice(None))
+
+    def released(self, model: Any, values: Tensors) -> Tensors:
+        def in_whole_stack(number: re.Match[str]) -> str:
+            return str(int(number[0]) + (self.rows.start or 0))
+
+        return {EXPERT_NUMBER.sub(in_whole_stack, name): tensor for name, tensor in released(model, values).items()}
 
 
 def export_model(
@@ -58,15 +75,19 @@ def _write_model(cfg: Config, model: Any, weights: Weights, folder: Path, share:
     held, first = named_weights(model), first_names(model)
     sources = {name: name for name in held} | {name: first[other] for name, other in copies_to_write(model).items()}
     blanks = {name: _blank(cfg, held[source]) for name, source in sources.items()}
-    shards = _shards(_modules(blanks), cfg.export.shard_gib * GIB)
+    limit = cfg.export.shard_gib * GIB
+    shards = _shards([part for module in _modules(blanks) for part in _parts(model, module, limit)], limit)
     names = [f"model-{index:05}-of-{len(shards):05}.safetensors" for index in range(1, len(shards) + 1)]
     files = dict(zip(names if len(names) > 1 else ["model.safetensors"], shards, strict=True))
-    layouts = {file: [released(model, module) for module in modules] for file, modules in files.items()}
+    layouts = {file: [part.released(model, part.blanks) for part in parts] for file, parts in files.items()}
 
     folder.mkdir(exist_ok=True)
     for file in list(files)[share]:
-        modules = (released(model, {name: weights.read(sources[name]) for name in module}) for module in files[file])
-        stream_safetensors(folder / file, layouts[file], modules)
+        values = (
+            part.released(model, {name: weights.read(sources[name], part.rows) for name in part.blanks})
+            for part in files[file]
+        )
+        stream_safetensors(folder / file, layouts[file], values)
     if not share.start:
         model.config.dtype, model.config.architectures = DTYPES[known(cfg.export.dtype)], [type(model).__name__]
         if is_sparse(cfg.model.config):
@@ -109,15 +130,25 @@ def _modules(blanks: Tensors) -> list[Tensors]:
     return list(groups.values())
 
 
-def _shards(modules: list[Tensors], limit: float) -> list[list[Tensors]]:
-    shards: list[list[Tensors]] = []
+def _parts(model: Any, module: Tensors, limit: float) -> list[_Part]:
+    """Experts that are stored one by one are written a few at a time: together they can be tens of gigabytes."""
+    (name, stack), *others = module.items()
+    if others or stack.nbytes <= limit or not all(map(EXPERT_NUMBER.search, released(model, module))):
+        return [_Part(module)]
+    count = max(1, int(limit // stack[0].nbytes))
+    ranges = (slice(start, start + count) for start in range(0, len(stack), count))
+    return [_Part({name: stack[rows]}, rows) for rows in ranges]
+
+
+def _shards(parts: list[_Part], limit: float) -> list[list[_Part]]:
+    shards: list[list[_Part]] = []
     room = 0.0
-    for module in modules:
-        size = sum(blank.nbytes for blank in module.values())
+    for part in parts:
+        size = sum(blank.nbytes for blank in part.blanks.values())
         if not shards or size > room:
             shards.append([])
             room = limit
-        shards[-1].append(module)
+        shards[-1].append(part)
         room -= size
     return shards
 

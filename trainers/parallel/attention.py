@@ -1,5 +1,6 @@
 """The functions that the stock attention modules call with their queries, keys and values."""
 
+import math
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from manyhead.trainers.kernels.attention import attention
 from manyhead.trainers.parallel.context.ring import Ring, ring_attention
 from manyhead.trainers.parallel.visibility import Visibility
+
+LONGEST_MASK = 2048  # each layer keeps its length × length mask, so longer rows attend one document at a time
 
 
 def apply_attention(model: Any) -> None:
@@ -42,9 +45,22 @@ def _attend(
     visibility = Visibility(query.size(2) * ring.size, documents, window)
     if ring.size > 1:
         return ring_attention(query, key, value, scaling, visibility, ring).transpose(1, 2), None
+    if documents is not None and visibility.length > LONGEST_MASK and (window or math.inf) >= visibility.length:
+        return _by_document(query, key, value, documents, scaling, dropout), None
     places = torch.arange(visibility.length, device=query.device)
     mask = None if visibility.is_only_causal else visibility.mask(places, places)
     return attention(query, key, value, mask, scaling, dropout), None
+
+
+def _by_document(
+    query: Tensor, key: Tensor, value: Tensor, documents: Tensor, scaling: float, dropout: float
+) -> Tensor:
+    rows = []
+    for *row, numbers in zip(query.split(1), key.split(1), value.split(1), documents.cpu(), strict=True):
+        lengths = numbers.unique_consecutive(return_counts=True)[1].tolist()
+        parts = zip(*(tensor.split(lengths, dim=2) for tensor in row), strict=True)
+        rows.append(torch.cat([attention(q, k, v, None, scaling, dropout) for q, k, v in parts], dim=1))
+    return torch.cat(rows)
 
 
 def _attend_masked(

@@ -35,7 +35,7 @@ def assets(tmp_path):
 
 
 def test_ranks_share_the_shards(tmp_path, assets):
-    model, cfg = tiny_model(MIXTRAL), config({"export.shard_gib": 40e3 / 2**30}, MIXTRAL)
+    model, cfg = tiny_model(MIXTRAL), config({"export.shard_gib": 50e3 / 2**30}, MIXTRAL)
     ranks = [Copies(model) for _ in range(3)]
     for rank, weights in enumerate(ranks):
         export_model(cfg, weights, assets, tmp_path / "model", slice(rank, None, 3))
@@ -45,6 +45,14 @@ def test_ranks_share_the_shards(tmp_path, assets):
     index = json.loads((tmp_path / "model/model.safetensors.index.json").read_text())
     assert "model.layers.1.block_sparse_moe.experts.3.w2.weight" in index["weight_map"]
     assert (tmp_path / "model/tokenizer.json").exists()
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_stack_of_experts_is_split_over_shards(tmp_path, assets):
+    model, limit = tiny_model(MIXTRAL), 13_000  # a little more than one expert's gate and up projections
+    export_model(config({"export.shard_gib": limit / 2**30}, MIXTRAL), Copies(model), assets, tmp_path / "model")
+    assert max(file.stat().st_size for file in (tmp_path / "model").glob("*.safetensors")) < limit + 1000
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
 
