@@ -136,7 +136,8 @@ class Composer:
         except (HydraException, OmegaConfBaseException, ValueError) as error:
             cause = str(error or error.__cause__).split("Config search path")[0]
             raise Refusal(f"Cannot compose {' '.join(overrides + for_hydra)}: {' '.join(cause.split())}") from error
-        values: Any = OmegaConf.to_container(OmegaConf.masked_copy(composed, [k for k in composed if k != "hydra"]))
+        keys = [str(key) for key in composed if key != "hydra"]
+        values: Any = OmegaConf.to_container(OmegaConf.masked_copy(composed, keys))
         return values, composed.hydra
 
     def _drop_unknown_options(self, layers: list[Layer]) -> Iterator[tuple[str, str]]:

@@ -10,7 +10,7 @@ from manyhead.conf.schema import BUILTIN
 
 MOST_PROCESSES = 8
 
-FRESH_WEIGHTS_AND_BUILT_IN_DATA = {
+FRESH_WEIGHTS_AND_BUILT_IN_DATA: Values = {
     "model.pretrained": None,
     "model.revision": None,
     "model.from_scratch": True,

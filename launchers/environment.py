@@ -15,8 +15,11 @@ log = logging.getLogger(__name__)
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 # Inherited variables with these prefixes can change a run, so they are recorded.
-TUNING = ("NCCL_", "GLOO_", "TORCH_", "PYTORCH_", "CUDA_", "CUBLAS_", "NVIDIA_TF32", "OMP_", "MKL_", "DS_")
-TUNING += ("HCCL_", "ASCEND_", "ACL_", "TASK_QUEUE_", "CPU_AFFINITY_")
+TUNING = (
+    *("TORCH_", "PYTORCH_", "OMP_", "MKL_", "GLOO_", "DS_"),
+    *("NCCL_", "CUDA_", "CUBLAS_", "NVIDIA_TF32"),
+    *("HCCL_", "ASCEND_", "ACL_", "TASK_QUEUE_", "CPU_AFFINITY_"),
+)
 _OF_A_PLACE = re.compile(r"IFNAME|_HCA|GID_INDEX|ADDR|PORT$|VISIBLE_DEVICES|(_|^)(HOME|PATH|DIR|FILE)$")
 _FOR_CLIENTS = re.compile(r"^(HF|WANDB|SSL|REQUESTS)_|_proxy$", re.IGNORECASE)
 

@@ -6,6 +6,7 @@ import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -87,7 +88,7 @@ def _host_copy(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, DTensor):
         return tensor.to("cpu", copy=True)
     # from_local would move it back to the mesh's device; a shallow copy with its shard swapped stays on the host.
-    copy = tensor.detach()
+    copy: Any = tensor.detach()
     copy._local_tensor = tensor.to_local().to("cpu", copy=True)
     return copy
 

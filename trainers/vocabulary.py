@@ -68,7 +68,9 @@ def _refuse_a_stranger(cfg: Config, tokenizer: Tokenizer) -> None:
         own = load_tokenizer(replace(cfg, model=replace(cfg.model, tokenizer=None)))
     except Refusal:  # which may be why another was given
         return
-    learnt = own.get_vocab().items() if own is not None else {}.items()
+    if own is None:
+        return
+    learnt = own.get_vocab().items()
     if len(learnt & tokenizer.get_vocab().items()) < AGREEMENT * len(learnt):
         raise Refusal(
             f"model.tokenizer={cfg.model.tokenizer} has another vocabulary than {cfg.model.pretrained} was trained "
