@@ -30,14 +30,14 @@ LAYOUTS = {  # each group shares a spawn of two ranks
         "v32 parallelism.zero=3 model.indexer.stage=dense",
         f"v32 parallelism.pp=2 model.mtp.depth=1 train.recompute=layer {SPARSE}",
     ],
-    "deepspeed": [
-        f"dense {DEEPSPEED} parallelism.zero=3 {BF16}",
+    "deepspeed": [  # stage 3 comes last: it replaces torch's `linear` for the rest of the process
         f"dense {DEEPSPEED} parallelism.zero=0 {BF16}",
         f"moe {DEEPSPEED} parallelism.zero=1 {BF16}",
         f"dense {DEEPSPEED} parallelism.zero=2 {BF16}",
         f"dense {DEEPSPEED} parallelism.zero=2 parallelism.offload=optimizer {BF16}",
-        f"dense {DEEPSPEED} parallelism.zero=3 parallelism.offload=all train.recompute=layer {BF16}",
         f"dense {DEEPSPEED} parallelism.zero=1 parallelism.offload=optimizer {BF16}",
+        f"dense {DEEPSPEED} parallelism.zero=3 {BF16}",
+        f"dense {DEEPSPEED} parallelism.zero=3 parallelism.offload=all train.recompute=layer {BF16}",
     ],
 }
 
