@@ -4,7 +4,6 @@ Plain Hydra would let a recipe's values for a group survive the naming of anothe
 twice, once for the recipe and once for the named options alone, and the layers are applied here.
 """
 
-import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
@@ -21,15 +20,12 @@ from manyhead.conf import overrides as grammar
 from manyhead.conf.errors import Refusal, did_you_mean
 from manyhead.conf.frozen import Values, assign, leaves, lookup, read_values, remove
 from manyhead.conf.hydra_app import PRIMARY, Loader
+from manyhead.conf.interpolation import resolve
 from manyhead.conf.layers import GROUPS, Layer, supersede_inherited
 from manyhead.conf.rehearsal import miniature_layer, move_to_cpu
 from manyhead.conf.schema import Config
 from manyhead.conf.secrets import is_secret_key, refusal_of_secret, secrets_in
 from manyhead.conf.user_files import Site, own_options
-
-OmegaConf.register_new_resolver("mul", lambda a, b: float(f"{float(a) * float(b):.15g}"), replace=True)
-OmegaConf.register_new_resolver("length", lambda s, e: f"steps{s}" if s else f"epochs{e}", replace=True)
-OmegaConf.register_new_resolver("sci", lambda x: re.sub(r"\.?0*e\+?(-?)0?", r"e\1", f"{float(x):e}"), replace=True)
 
 
 @dataclass
@@ -108,7 +104,7 @@ class Composer:
         self, values: Values, command_line: Layer, choices: dict[str, str | None], problems: dict[str, str]
     ) -> Composition:
         _promote_variables(values, command_line)
-        problems |= _resolve(values)
+        problems |= resolve(values)
         problems |= _drop_secrets(values)
         if values.get("rehearse") is True and values.get("rehearse_on") != "devices":
             move_to_cpu(values)
@@ -164,25 +160,6 @@ def _promote_variables(values: Values, command_line: Layer) -> None:
             named = command_line.gives(f"{group}.env.{name}") or (group == "network" and group in command_line.picks)
             if named and f"env.{name}" not in command_line.changes:
                 assign(values, f"env.{name}", value)
-
-
-def _resolve(values: Values) -> dict[str, str]:
-    """Replaces every interpolation by its value."""
-    try:
-        problems, source = {}, OmegaConf.create(values)
-    except OmegaConfBaseException as error:
-        raise Refusal(rf"{error.full_key} has a broken interpolation. For a literal ${{, write \${{.") from error
-    for key, written in list(leaves(values)):
-        if "${" in str(written) or written == "???":
-            try:
-                value = OmegaConf.select(source, key, throw_on_missing=True)
-                assign(
-                    values, key, OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
-                )
-            except OmegaConfBaseException as error:
-                problems[key] = f"{key}={written} has no value: {str(error).splitlines()[0]}"
-                remove(values, key)
-    return problems
 
 
 def _drop_secrets(values: Values) -> dict[str, str]:

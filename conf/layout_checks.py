@@ -9,6 +9,7 @@ from manyhead.conf.families import FAMILIES, PACKABLE, expert_count, is_sparse
 from manyhead.conf.layout import Parallelism
 from manyhead.conf.schema import Config, known
 
+ADVICE = " The nearest layouts that work"
 DEGREES = ("tp", "pp", "cp", "ep")
 # Sparse attention reads kv_b_proj's weight and never calls it, and the language loss does not reach the indexer.
 NOT_ADAPTABLE_IF_SPARSE = ("all-linear", "kv_b_proj", "wq_b", "wk", "weights_proj")
@@ -37,7 +38,7 @@ def _advice(cfg: Config) -> str:
         fewer = replace(cfg, cluster=replace(cfg.cluster, devices=devices))
         if nearest := [_as_overrides(layout, cfg.parallelism) for layout in islice(nearest_layouts(fewer), 3)]:
             where = f" on cluster.devices={devices}" if devices != cfg.cluster.devices else ""
-            return f" The nearest layouts that work{where}: {'; '.join(nearest)}."
+            return f"{ADVICE}{where}: {'; '.join(nearest)}."
     return ""
 
 

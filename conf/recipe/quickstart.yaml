@@ -1,5 +1,6 @@
 # @package _global_
 # A small Llama learns English bytes from Python's own help pages. Nothing is downloaded.
+# Given model.pretrained, it is a short and gentle fine-tuning instead.
 model:
   tokenizer: builtin:bytes
   config:  # vocab_size follows the tokenizer
@@ -13,12 +14,13 @@ data:
   path: builtin:text
 
 train:
-  steps: 150
+  steps: ${if:${model.pretrained},20,150}
+  eval_every: ${if:${model.pretrained},5,50}
   seq_len: 128
   global_batch: 8
 
 optim:
-  lr: 1e-3
+  lr: ${if:${model.pretrained},1e-4,1e-3}
   min_lr: ${mul:${optim.lr},0.1}
   warmup: 0.1
 

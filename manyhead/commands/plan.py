@@ -12,12 +12,14 @@ import torch
 from omegaconf import OmegaConf
 
 from manyhead.commands.arguments import Parser
-from manyhead.commands.job import ENTRY_POINT, input_problems, refuse_with
+from manyhead.commands.checking import input_problems, refuse_with
+from manyhead.commands.job import ENTRY_POINT
 from manyhead.conf.checks import config_problems, input_settings_problems
 from manyhead.conf.compose import Composer, Composition
 from manyhead.conf.errors import Refusal, refuse_any
 from manyhead.conf.hydra_app import PRIMARY
 from manyhead.conf.layout import Parallelism
+from manyhead.conf.layout_checks import ADVICE
 from manyhead.conf.overrides import quoted
 from manyhead.conf.schema import HUB_DATASET, Cluster, Config, known
 from manyhead.launchers.attempt import agent_command
@@ -156,7 +158,7 @@ class Planner:
 
     def _layout_problems(self, cfg: Config) -> Iterator[str]:
         for problem in config_problems(cfg, self.composition.command_line):
-            yield problem.partition(" The nearest layouts that work")[0]  # those may not fit
+            yield problem.partition(ADVICE)[0]  # those may not fit
         if (on_a_node := cfg.hardware.devices) and known(cfg.cluster.devices) > on_a_node:
             yield (
                 f"cluster.devices={cfg.cluster.devices} counts the devices of one node, and hardware.devices is "

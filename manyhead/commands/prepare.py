@@ -1,7 +1,8 @@
 """Downloads and tokenises what a run with these overrides needs, so that its nodes need no internet."""
 
 from manyhead.commands.arguments import Parser
-from manyhead.commands.job import describe, input_problems, refuse_with
+from manyhead.commands.checking import input_problems, refuse_with
+from manyhead.commands.job import describe
 from manyhead.conf.checks import input_settings_problems
 from manyhead.conf.compose import Composer
 from manyhead.conf.overrides import quoted

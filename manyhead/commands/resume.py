@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from manyhead.commands.arguments import Parser
-from manyhead.commands.job import attempt, check, derive, launch_record, prepared_record, refuse_with, template_file
+from manyhead.commands.checking import check, derive, refuse_with, template_file
+from manyhead.commands.job import attempt, launch_record, prepared_record
 from manyhead.conf.compose import Composer, Composition
 from manyhead.conf.errors import Refusal, refuse_any
 from manyhead.conf.frozen import Values, is_within, leaves, lookup, to_values

@@ -11,7 +11,8 @@ import yaml
 from hydra.errors import HydraException
 
 from manyhead.commands.arguments import Parser
-from manyhead.commands.job import Job, check
+from manyhead.commands.checking import check
+from manyhead.commands.job import Job
 from manyhead.commands.main import COMMANDS
 from manyhead.commands.sweep import sweep
 from manyhead.conf.compose import Composer, Composition

@@ -12,7 +12,8 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from omegaconf import DictConfig
 
-from manyhead.commands.job import Job, check
+from manyhead.commands.checking import check
+from manyhead.commands.job import Job
 from manyhead.conf.compose import Composer
 from manyhead.conf.errors import Refusal, refuse_any
 from manyhead.conf.hydra_app import PRIMARY

@@ -7,7 +7,8 @@ from copy import deepcopy
 from dataclasses import replace
 
 from manyhead.commands.arguments import Parser
-from manyhead.commands.job import Job, check
+from manyhead.commands.checking import check
+from manyhead.commands.job import Job
 from manyhead.conf.compose import Composer
 from manyhead.conf.errors import refuse_any
 from manyhead.conf.frozen import lookup, to_values

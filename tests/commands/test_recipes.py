@@ -6,7 +6,7 @@ import yaml
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from manyhead.commands.job import check
+from manyhead.commands.checking import check
 from manyhead.conf.compose import Composer
 from manyhead.conf.frozen import lookup, to_values
 from manyhead.trainers.models.flops import FlopCounter

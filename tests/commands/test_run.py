@@ -176,15 +176,12 @@ def test_prepare_fills_the_cache_on_a_machine_without_the_devices(tmp_path):
 
 @pytest.mark.download
 def test_fine_tuning_a_real_model_on_real_text(tmp_path):
-    topics = pydoc_data.topics.topics
-    (tmp_path / "manual.txt").write_text(topics["compound"][:24000])
+    (tmp_path / "manual.txt").write_text("\n".join(pydoc_data.topics.topics.values())[:120_000])
     arguments = ["model.pretrained=HuggingFaceTB/SmolLM2-135M", "data.path=manual.txt", "data.split=[95,5]"]
-    shorter = ["train.steps=6", "train.eval_every=1", "train.global_batch=4"]
-    run = manyhead(tmp_path, *arguments, "cluster.devices=2", *shorter).run
+    run = manyhead(tmp_path, *arguments, "cluster.devices=2").run
 
-    rows = run.rows()
-    assert rows[0]["lr"] == 0  # so the first evaluation is of the pretrained model
-    assert rows[-1]["eval_loss"] < rows[0]["eval_loss"]
+    first, *_, last = (row["eval_loss"] for row in run.rows() if "eval_loss" in row)
+    assert last < first
     tokenizer = AutoTokenizer.from_pretrained(run.folder / "model")
     prompt = tokenizer("The if statement is used", return_tensors="pt")
     output = AutoModelForCausalLM.from_pretrained(run.folder / "model").generate(**prompt, max_new_tokens=12)

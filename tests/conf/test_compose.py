@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from manyhead.commands.job import check
+from manyhead.commands.checking import check
 from manyhead.conf.compose import Composer
 from manyhead.conf.errors import Refusal
 from manyhead.conf.overrides import parse, quoted
@@ -113,7 +113,7 @@ def test_an_own_recipe_is_not_defeated_by_the_one_it_inherits_from(tmp_path):
     (tmp_path / "recipe/mine.yaml").write_text(text)
     cfg = composed("recipe=mine", config_dir=tmp_path)
     assert (cfg.model.tokenizer, cfg.model.config, cfg.train.steps, cfg.parallelism.zero) == (None, {}, None, 3)
-    assert cfg.optim.lr == 1e-3
+    assert cfg.optim.lr == 1e-4
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ _CHUNK = 2**20
 def check_pair(index: Path, folder: Path, digest: str) -> tuple[Store, Findings]:
     """Reads both files through. The tokens stay where they are; only the documents' starts go into `folder`."""
     tokens = index.with_suffix(".bin")
-    dtype, lengths, offsets, boundaries = _read_index(index)
+    dtype, lengths, offsets, boundaries = read_index(index)
     itemsize = np.dtype(dtype).itemsize
     size = 0
     for at in range(0, len(lengths), _CHUNK):
@@ -79,7 +79,7 @@ def _write_index(index: Path, starts: NDArray[np.int64], dtype: str) -> None:
             file.write(np.arange(chunk.start, chunk.stop, dtype="<i8").data)
 
 
-def _read_index(index: Path) -> tuple[str, NDArray[Any], NDArray[Any], NDArray[Any]]:
+def read_index(index: Path) -> tuple[str, NDArray[Any], NDArray[Any], NDArray[Any]]:
     with index.open("rb") as file:
         header = file.read(_HEADER.size)
     if header.startswith(b"TNTIDX"):

@@ -13,12 +13,12 @@ from manyhead.conf.schema import HUB_DATASET, Config
 from manyhead.trainers.data.encoding import Encoder, Item
 from manyhead.trainers.data.entries import files_of
 from manyhead.trainers.data.files import format_of
-from manyhead.trainers.data.megatron import _read_index
+from manyhead.trainers.data.megatron import read_index
 from manyhead.trainers.data.readers import Document
 from manyhead.trainers.data.rows import RowParser
 from manyhead.trainers.data.sample import IGNORED, Sample
 from manyhead.trainers.data.tokenizer import Tokenizer
-from manyhead.trainers.data.tokenizing import _examples
+from manyhead.trainers.data.tokenizing import read_examples
 
 MOST_ROWS = 10_000
 
@@ -31,10 +31,12 @@ def peek(cfg: Config, tokenizer: Tokenizer | None, vocab_size: int) -> Sample | 
     with tempfile.TemporaryDirectory() as scratch:  # built-in data needs a place for its file
         files = files_of(entry, Path(scratch))
         if format_of(files[0]) == "megatron":
-            dtype, *_ = _read_index(files[0].with_suffix(".idx"))
+            dtype, *_ = read_index(files[0].with_suffix(".idx"))
             sample = _window(np.fromfile(files[0].with_suffix(".bin"), dtype, count=cfg.train.seq_len + 1))
         else:
-            sample = _first_sample(cfg, files, Encoder(tokenizer, cfg.data.template, cfg.train.seq_len))
+            sample = _first_sample(
+                cfg, files, Encoder(tokenizer, cfg.data.template, cfg.train.seq_len, cfg.data.special_tokens)
+            )
     refuse_any(_problems(entry, sample, vocab_size))
     return sample
 
@@ -54,7 +56,7 @@ def _first_sample(cfg: Config, files: list[Path], encoder: Encoder) -> Sample:
 
 def _items(cfg: Config, files: list[Path], encoder: Encoder) -> Iterator[Item]:
     readable = [file for file in files if format_of(file) != "megatron"]
-    examples = (example for example, _ in _examples(readable, RowParser(cfg.data.columns), cfg.data.max_row_mib))
+    examples = (example for example, _ in read_examples(readable, RowParser(cfg.data.columns), cfg.data.max_row_mib))
     return chain.from_iterable(
         encoder.plain.pieces(each) if isinstance(each, Document) else [each] for each in examples
     )

@@ -38,7 +38,7 @@ class Findings:
 
 def kind_of(files: list[Path], data: Data) -> str:
     """What the first row holds. All the others must hold the same."""
-    for example, _ in _examples(files, RowParser(data.columns), data.max_row_mib):
+    for example, _ in read_examples(files, RowParser(data.columns), data.max_row_mib):
         return _KINDS[type(example)]
     raise Refusal(f"{files[0]} is empty{', as are the files beside it' * (len(files) > 1)}. Name other data.")
 
@@ -51,7 +51,7 @@ def tokenize_files(files: list[Path], folder: Path, encoder: Encoder, data: Data
         StoreWriter(folder) as writer,
         _own_threads_off(),
     ):
-        batches = _batches(_items(_examples(files, parser, data.max_row_mib), encoder, progress))
+        batches = _batches(_items(read_examples(files, parser, data.max_row_mib), encoder, progress))
         for batch in _map_in_threads(encoder.encode, batches, data.workers or _cores()):
             writer.add(batch.ids, batch.labels, batch.ends)
             counts += batch.counts
@@ -64,7 +64,9 @@ def tokenize_files(files: list[Path], folder: Path, encoder: Encoder, data: Data
     return writer.store(), findings
 
 
-def _examples(files: list[Path], parser: RowParser, max_row_mib: float) -> Iterator[tuple[Example, Callable[[], int]]]:
+def read_examples(
+    files: list[Path], parser: RowParser, max_row_mib: float
+) -> Iterator[tuple[Example, Callable[[], int]]]:
     """Each with a way to ask how many bytes have been read, which grows while a long document is consumed."""
     first, before = None, 0
     for path in files:

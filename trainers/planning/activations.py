@@ -7,7 +7,7 @@ from functools import cache
 from itertools import count
 
 from manyhead.conf.schema import Config
-from manyhead.trainers.parallel.pipeline.timetable import _passes
+from manyhead.trainers.parallel.pipeline.timetable import passes
 from manyhead.trainers.planning.anatomy import Anatomy, Block
 from manyhead.trainers.planning.footprint import FP32, Footprint
 from manyhead.trainers.planning.layer_activations import LayerActivations
@@ -73,7 +73,7 @@ class Activations:
 def _in_flight(rank: int, ranks: int, stages: int, micro_batches: int) -> list[Counter[int]]:
     """How many micro-batches each of a rank's stages holds, at each moment at which a backward pass begins."""
     held, moments = Counter[int](), []
-    for current in _passes(rank, ranks, stages, min(micro_batches, 4 * ranks), training=True):  # then it repeats
+    for current in passes(rank, ranks, stages, min(micro_batches, 4 * ranks), training=True):  # then it repeats
         if current.backward:
             moments.append(frozenset(held.items()))
         held[current.stage] += -1 if current.backward else 1

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from manyhead.conf.schema import Config, known
 from manyhead.trainers.kernels.attention import TILE
 from manyhead.trainers.kernels.sparse import BLOCK_ELEMENTS, BLOCK_QUERIES
+from manyhead.trainers.parallel.attention import LONGEST_MASK
 from manyhead.trainers.planning.anatomy import Anatomy, Block
 from manyhead.trainers.planning.footprint import FP32, ITEM_BYTES
 
@@ -126,7 +127,7 @@ class LayerActivations:
     def _attend(self, layer: Block, heads: int, key_heads: int, key: int, value: int, around_value: int) -> int:
         """`around_value` is the size of the tensor that a value is a view of, which stays whole."""
         length, in_ring = self.cfg.train.seq_len, self.cfg.parallelism.cp > 1
-        masked = not in_ring and self._is_masked()
+        masked = not in_ring and (self._has_window() or (self.cfg.data.mask_documents and length <= LONGEST_MASK))
         key_heads = heads if masked else key_heads  # transformers repeats them beside a mask
         output = self.inputs(layer, heads * value, "self_attn.o_proj")
 
@@ -137,8 +138,10 @@ class LayerActivations:
         return operands + max(output, self.item * heads * value) + FP32 * heads + masked * self.item * length
 
     def _is_masked(self) -> bool:
-        window = getattr(self.config, "sliding_window", None) or math.inf
-        return self.cfg.data.mask_documents or window < self.cfg.train.seq_len
+        return self.cfg.data.mask_documents or self._has_window()
+
+    def _has_window(self) -> bool:
+        return (getattr(self.config, "sliding_window", None) or math.inf) < self.cfg.train.seq_len
 
     def _forms_all_scores(self, grouped: bool, unequal: bool) -> bool:
         """Where torch's attention has no fused kernel."""

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 
 from manyhead.conf.layout_checks import default_micro_batch
 from manyhead.conf.schema import Config, known
+from manyhead.trainers.accelerator import GIB
 from manyhead.trainers.planning.activations import Activations
 from manyhead.trainers.planning.anatomy import Anatomy
 from manyhead.trainers.planning.deepspeed_state import deepspeed_state
-from manyhead.trainers.planning.footprint import FP32, Footprint
+from manyhead.trainers.planning.footprint import FP32, ITEM_BYTES, Footprint
 from manyhead.trainers.planning.torch_state import torch_state
 
 RESERVE = 0.1  # of a device, for what is no tensor: the runtime, communication buffers and fragmentation
@@ -52,7 +53,8 @@ def estimate(cfg: Config, model: Anatomy) -> Memory:
     devices = known(cfg.cluster.devices)
     on_node = Counter({kind: size * devices for kind, size in host.items() if size})
     # Each rank exports one module at a time, of which it holds the fp32 weights and their converted copy.
-    export = cfg.export.enabled * 2 * FP32 * min(devices * model.largest_weight, model.size)
+    in_a_shard = cfg.export.shard_gib * GIB / ITEM_BYTES[cfg.export.dtype or cfg.train.precision]
+    export = cfg.export.enabled * 2 * FP32 * min(devices * model.largest_export(in_a_shard), model.size)
     return Memory(ranks.index(fullest), fullest.at_peak, on_node, export, needed)
 
 

@@ -15,7 +15,7 @@ from tests.support.ranks import on_ranks
 from tests.support.reference import assert_within
 from tests.support.training import Job, in_steps, train, trainer_for
 from tests.trainers.deepseek_v32 import dense
-from tests.trainers.parallel.harness import HELD_OUT, ROWS, deeper, settings, train_with_gradients
+from tests.trainers.parallel.harness import HELD_OUT, ROWS, deeper, settings, shared_spawns, train_with_gradients
 
 TIED = dense.FIELDS | {"tie_word_embeddings": True}
 BIAS = "model.layers.1.mlp.gate.e_score_correction_bias"
@@ -95,23 +95,15 @@ def assert_follows_the_formulas(job, rows):
 
 
 @pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
-    @cache
-    def run(spawn):
-        jobs = [job_in(tmp_path_factory.mktemp(spawn[0]), **case) for case in (SPAWNS | SLOW_SPAWNS)[spawn]]
-        try:
-            return list(zip(jobs, train_with_gradients(spawn[1], *jobs), strict=True))
-        except Exception as error:  # cached too, or each of the spawn's cases would run it again
-            return error
-
-    return run
+def outcome(tmp_path_factory):
+    return shared_spawns(
+        lambda spawn: [job_in(tmp_path_factory.mktemp(spawn[0]), **case) for case in (SPAWNS | SLOW_SPAWNS)[spawn]]
+    )
 
 
 @pytest.mark.parametrize(("spawn", "index"), CASES)
-def test_the_layout_follows_the_formulas(outcomes, spawn, index):
-    if isinstance(results := outcomes(spawn), Exception):
-        raise results
-    assert_follows_the_formulas(*results[index])
+def test_the_layout_follows_the_formulas(outcome, spawn, index):
+    assert_follows_the_formulas(*outcome(spawn, index))
 
 
 @pytest.mark.gpu

@@ -1,6 +1,7 @@
 """Runs layouts through the product's loop, many to a spawn, and holds them against the plain single-process one."""
 
 from dataclasses import dataclass, field
+from functools import cache
 
 import torch
 import torch.distributed as dist
@@ -111,6 +112,25 @@ def case(model, **layout):
 def train_with_gradients(ranks, *jobs, device="cpu"):
     """Each job's rows of metrics, which also hold the step's whole, unclipped `gradients`."""
     return on_ranks(ranks, _train_each, jobs, device=device)
+
+
+def shared_spawns(jobs_of):
+    """Returns `outcome(spawn, index)`: a job and its rows. A spawn, (name, ranks), runs once for all its cases."""
+
+    @cache
+    def run(spawn):
+        jobs = jobs_of(spawn)
+        try:
+            return list(zip(jobs, train_with_gradients(spawn[1], *jobs), strict=True))
+        except Exception as error:  # cached too, or each of the spawn's cases would run it again
+            return error
+
+    def outcome(spawn, index):
+        if isinstance(results := run(spawn), Exception):
+            raise results
+        return results[index]
+
+    return outcome
 
 
 def assert_matches_plain_loop(job, rows, loop=plain_loop):

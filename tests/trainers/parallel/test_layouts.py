@@ -1,7 +1,5 @@
 """Every layout gives the gradients, weights and losses of a plain single-process loop."""
 
-from functools import cache
-
 import pytest
 import torch
 
@@ -15,6 +13,7 @@ from tests.trainers.parallel.harness import (
     case,
     deeper,
     settings,
+    shared_spawns,
     starting_model,
     train_with_gradients,
 )
@@ -78,23 +77,15 @@ CASES = [
 
 
 @pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
-    @cache
-    def run(spawn):
-        jobs = [each.job(tmp_path_factory.mktemp(spawn[0])) for each in (SPAWNS | SLOW_SPAWNS)[spawn]]
-        try:
-            return list(zip(jobs, train_with_gradients(spawn[1], *jobs), strict=True))
-        except Exception as error:  # cached too, or each of the spawn's cases would run it again
-            return error
-
-    return run
+def outcome(tmp_path_factory):
+    return shared_spawns(
+        lambda spawn: [each.job(tmp_path_factory.mktemp(spawn[0])) for each in (SPAWNS | SLOW_SPAWNS)[spawn]]
+    )
 
 
 @pytest.mark.parametrize(("spawn", "index"), CASES)
-def test_the_layout_matches_a_plain_loop(outcomes, spawn, index):
-    if isinstance(results := outcomes(spawn), Exception):
-        raise results
-    assert_matches_plain_loop(*results[index])
+def test_the_layout_matches_a_plain_loop(outcome, spawn, index):
+    assert_matches_plain_loop(*outcome(spawn, index))
 
 
 def test_every_declared_family_has_a_model_here():

@@ -37,7 +37,7 @@ class WholeModel(Stage):
         self.model, self.layers, self.mtp, self.is_last = model, decoder_layers(model), [], True
 
     def forward(self, piece: Piece, hidden: None) -> Tensor:
-        return summed_loss(self.model, piece.batch)[None]
+        return torch.stack([summed_loss(self.model, piece.batch)])
 
 
 class LayerRange(Stage):

@@ -24,7 +24,7 @@ class Transfer(NamedTuple):
 
 @cache
 def timetable(rank: int, ranks: int, stages: int, micro_batches: int, training: bool) -> list[Pass | Transfer]:
-    queues = [deque(_passes(each, ranks, stages, micro_batches, training)) for each in range(ranks)]
+    queues = [deque(passes(each, ranks, stages, micro_batches, training)) for each in range(ranks)]
     clocks = [0] * ranks
     ends: dict[Pass | None, int] = {None: 0}
     events: list[tuple[int, bool, Pass | Transfer]] = []  # at equal times, transfers come before passes
@@ -43,7 +43,7 @@ def timetable(rank: int, ranks: int, stages: int, micro_batches: int, training: 
     return [event for _, _, event in sorted(events)]
 
 
-def _passes(rank: int, ranks: int, stages: int, micro_batches: int, training: bool) -> list[Pass]:
+def passes(rank: int, ranks: int, stages: int, micro_batches: int, training: bool) -> list[Pass]:
     """Some forward passes to fill the pipeline, then one forward and one backward in turn, then the rest."""
     mine = range(rank, stages, ranks)
     rounds = [range(micro_batches)[start : start + ranks] for start in range(0, micro_batches, ranks)]
