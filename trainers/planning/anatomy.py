@@ -96,6 +96,10 @@ class Anatomy:
         routed = (weight for layer in self.layers for weight in layer.weights if weight.is_routed)
         return self.parameters - sum(each.size - each.size // each.shape[0] * self.choices(each) for each in routed)
 
+    @cached_property
+    def largest_weight(self) -> int:
+        return self.largest_export(limit=math.inf)
+
     def largest_export(self, limit: float) -> int:
         """The most values that an export reads at once. It takes routed experts only up to `limit` at a time."""
         weights = (weight for block in self._blocks.values() for weight in block.weights)
