@@ -6,16 +6,28 @@ from itertools import product
 from pathlib import Path
 
 from manyhead.conf.deepspeed import deepspeed_problems
+from manyhead.conf.families import is_sparse
 from manyhead.conf.layers import Layer
 from manyhead.conf.layout_checks import layout_problems
+from manyhead.conf.model_checks import size_problems
 from manyhead.conf.rehearsal import MOST_PROCESSES
 from manyhead.conf.schema import BUILTIN, Config
+
+# Fields of a transformers config that training does not read, and the keys that do their job.
+UNREAD_FIELDS = {
+    "router_aux_loss_coef": "model.balance_loss",
+    "output_router_logits": "model.balance_loss",
+    "num_nextn_predict_layers": "model.mtp.depth",
+}
 
 
 def config_problems(cfg: Config, command_line: Layer) -> Iterator[str]:
     """`cluster.devices` must be known."""
     yield from input_settings_problems(cfg, command_line)
-    yield from layout_problems(cfg)
+    if sizes := list(size_problems(cfg)):  # the layout's checks would divide by them
+        yield from sizes
+    else:
+        yield from layout_problems(cfg)
     yield from _batch(cfg)
     yield from deepspeed_problems(cfg)
     if cfg.rehearse and cfg.rehearse_on == "cpu" and cfg.world_size > MOST_PROCESSES:
@@ -60,6 +72,8 @@ def _model(cfg: Config) -> Iterator[str]:
 def _training(cfg: Config) -> Iterator[str]:
     if not (cfg.train.steps or cfg.train.epochs):
         yield "The run has no length. Give train.steps or train.epochs."
+    if cfg.kernels == "fused" and cfg.data.mask_documents and (cfg.parallelism.cp > 1 or is_sparse(cfg.model.config)):
+        yield "Ring and sparse attention have no fused kernel for data.mask_documents=true. Set kernels=auto."
     if cfg.optim.min_lr > cfg.optim.lr and cfg.optim.schedule != "constant":
         yield f"optim.min_lr={cfg.optim.min_lr} is above optim.lr={cfg.optim.lr}, so the rate would rise. Lower it."
 
@@ -103,9 +117,7 @@ def _without_effect(cfg: Config, command_line: Layer) -> Iterator[str]:
         (["export.merge_lora"], model.lora or not cfg.export.merge_lora, "without model.lora"),
         (["tracker.mode", "tracker.entity", "tracker.project", "tracker.name"], wandb, "without tracker=wandb"),
     ]
-    for section, name in product(("config", "overrides"), ("router_aux_loss_coef", "output_router_logits")):
-        requirements.append(
-            ([f"model.{section}.{name}"], not getattr(model, section).get(name), "here; see model.balance_loss")
-        )
+    for section, (name, ours) in product(("config", "overrides"), UNREAD_FIELDS.items()):
+        requirements.append(([f"model.{section}.{name}"], not getattr(model, section).get(name), f"here; see {ours}"))
     for keys, met, reason in requirements:
         yield from (f"{key} has no effect {reason}." for key in keys if not met and command_line.gives(key))

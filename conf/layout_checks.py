@@ -38,7 +38,9 @@ def _advice(cfg: Config) -> str:
         fewer = replace(cfg, cluster=replace(cfg.cluster, devices=devices))
         if nearest := [_as_overrides(layout, cfg.parallelism) for layout in islice(nearest_layouts(fewer), 3)]:
             where = f" on cluster.devices={devices}" if devices != cfg.cluster.devices else ""
-            return f"{ADVICE}{where}: {'; '.join(nearest)}."
+            is_small = not cfg.rehearse and (cfg.made_for or 0) > cfg.world_size
+            caution = f" They may not fit in memory: the recipe was made for {cfg.made_for} devices." * is_small
+            return f"{ADVICE}{where}: {'; '.join(nearest)}.{caution}"
     return ""
 
 

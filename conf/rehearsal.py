@@ -1,12 +1,13 @@
 """What `rehearse=true` does to every recipe. The rest is in the recipe's own `miniature` section."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from manyhead.conf.frozen import Values, assign, is_within, lookup, remove
 from manyhead.conf.layers import Layer
-from manyhead.conf.schema import BUILTIN
+from manyhead.conf.schema import BUILTIN, Config
 
 MOST_PROCESSES = 8
 
@@ -50,3 +51,10 @@ def move_to_cpu(values: Values) -> None:
         assign(values, "hardware.device", "cpu")
         for key in ("devices", "memory_gib", "peak_tflops", "scripts", "env.OMP_NUM_THREADS"):
             remove(values, f"hardware.{key}")
+
+
+def widen_for_devices(cfg: Config, command_line: Layer) -> None:
+    """A real cluster may have more ranks than the miniature's batch has samples."""
+    if cfg.rehearse and cfg.rehearse_on == "devices" and not command_line.gives("train.global_batch"):
+        unit = max(cfg.data_parallel_size, 1) * (cfg.train.micro_batch or 1) * cfg.parallelism.pp
+        cfg.train.global_batch = unit * math.ceil(cfg.train.global_batch / unit)

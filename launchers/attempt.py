@@ -15,7 +15,7 @@ from pathlib import Path
 
 from manyhead.conf.errors import Refusal
 from manyhead.conf.schema import known
-from manyhead.launchers.console import Progress, number
+from manyhead.launchers.console import Progress, losses, number
 from manyhead.launchers.events import Event, parse
 from manyhead.launchers.signals import StopRequests
 from manyhead.records.run_folder import RunFolder
@@ -174,10 +174,10 @@ class Attempt:
         tokens, training = (sum(row[field] for row in rows) for field in ("tokens", "step_time"))
         lines = [
             f"Finished step {self.steps} after {seconds:,.0f} s.",
-            f"  loss       {number(rows[0]['loss'])} -> {number(rows[-1]['loss'])}",
-            *([f"  eval_loss  {number(rows[-1]['eval_loss'])}"] if "eval_loss" in rows[-1] else []),
-            f"  tokens     {tokens:,}, at {tokens / training:,.0f} a second",
-            *([f"  model      {self.run.model}"] if self.cfg.export.enabled else []),
+            *(f"  {name:<13} {number(rows[0][name])} -> {number(rows[-1][name])}" for name in losses(rows[-1])),
+            *([f"  eval_loss     {number(rows[-1]['eval_loss'])}"] if "eval_loss" in rows[-1] else []),
+            f"  tokens        {tokens:,}, at {tokens / training:,.0f} a second",
+            *([f"  model         {self.run.model}"] if self.cfg.export.enabled else []),
         ]
         return "\n".join(lines)
 

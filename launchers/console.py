@@ -61,6 +61,11 @@ def number(value: float | None, form: str = ".4f") -> str:
     return "nan" if value is None else format(value, form)
 
 
+def losses(row: Row) -> list[str]:
+    """The indexer's is the only one that can fall in DeepSeek-V3.2's warm-up."""
+    return [name for name in ("loss", "indexer_loss") if name in row]
+
+
 class Progress:
     def __init__(self, start: int, steps: int) -> None:
         self.start, self.steps = start, steps
@@ -72,10 +77,9 @@ class Progress:
         step = row["step"]
         warming_up = step <= self.start + 2
         self.step_time += (row["step_time"] - self.step_time) * (1 if warming_up else 0.1)
-        figures = (
-            f"loss {number(row['loss'])}  lr {row['lr']:.2e}  {row['tokens_per_s']:,.0f} tokens/s  "
-            f"{tqdm.format_interval(self.step_time * (self.steps - step))} left"
-        )
+        left = tqdm.format_interval(self.step_time * (self.steps - step))
+        speed = [f"lr {row['lr']:.2e}", f"{row['tokens_per_s']:,.0f} tokens/s", f"{left} left"]
+        figures = "  ".join([*(f"{name} {number(row[name])}" for name in losses(row)), *speed])
         line = f"step {step}/{self.steps}  {figures}"
         on_terminal = sys.stdout.isatty()
         if on_terminal:

@@ -64,7 +64,7 @@ def _device_problems(cfg: Config, found: int) -> Iterator[str]:
 
 def _cluster_problems(cfg: Config) -> Iterator[str]:
     if cfg.cluster.nodes > 1:
-        yield f"cluster.nodes={cfg.cluster.nodes}: this version launches on one node only. Set cluster.nodes=1."
+        yield f"cluster.nodes={cfg.cluster.nodes}: this version launches on one node only, so the job must fit one."
     if cfg.cluster.kind == "auto" and os.environ.get("SLURM_JOB_NUM_NODES", "1") != "1":
         yield "This Slurm allocation has several nodes, but this version uses one. Add cluster=local to use this one."
 

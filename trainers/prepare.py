@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 
-from manyhead.conf.errors import Refusal
+from manyhead.conf.errors import Refusal, refuse_any
+from manyhead.conf.model_checks import length_problems, size_problems, text_fields
 from manyhead.conf.schema import BUILTIN, Config, known
 from manyhead.records.files import write_json
 from manyhead.records.fingerprints import fingerprint
@@ -14,7 +15,7 @@ from manyhead.trainers.data.prepared import PreparedData
 from manyhead.trainers.data.tokenizer import Tokenizer, load_tokenizer, tokenizer_fingerprint
 from manyhead.trainers.models.config import completed, pretrained_fields
 from manyhead.trainers.models.folder import fetch, weight_files
-from manyhead.trainers.vocabulary import generation_settings, reconcile, text_fields, with_defaults
+from manyhead.trainers.vocabulary import generation_settings, reconcile, with_defaults
 
 
 @dataclass
@@ -41,7 +42,7 @@ def prepare_model(cfg: Config) -> ModelFiles:
         model.config = completed({}, with_defaults(model.config, tokenizer), "model.config")
     if tokenizer is not None:
         reconcile(cfg, tokenizer)
-    _check_sizes(cfg)
+    refuse_any([*size_problems(cfg), *length_problems(cfg)])
     return ModelFiles(tokenizer, folder, None if model.from_scratch else folder)
 
 
@@ -76,15 +77,3 @@ def save_assets(cfg: Config, files: ModelFiles, data: PreparedData, folder: Path
         tokenizer.chat_template = data.chat_template or tokenizer.chat_template
         tokenizer.save_pretrained(folder)
     write_json(folder / "generation_config.json", generation_settings(cfg, tokenizer, files.folder))
-
-
-def _check_sizes(cfg: Config) -> None:
-    """Those that transformers accepts, and fails on in the first step."""
-    fields = text_fields(cfg)
-    heads, key_heads = fields.get("num_attention_heads"), fields.get("num_key_value_heads")
-    if isinstance(heads, int) and isinstance(key_heads, int) and heads % key_heads:
-        raise Refusal(f"{key_heads} key heads do not divide {heads} heads. Set model.config.num_key_value_heads.")
-    # Rotary positions go on for ever. Learned ones end.
-    longest = fields.get("n_positions") or fields.get("max_position_embeddings")
-    if longest and longest < cfg.train.seq_len and not fields.get("rope_parameters"):
-        raise Refusal(f"train.seq_len={cfg.train.seq_len}, but this model has {longest} positions. Lower it.")

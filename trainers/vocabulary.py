@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from manyhead.conf.errors import Refusal
+from manyhead.conf.model_checks import text_fields
 from manyhead.conf.schema import BUILTIN, Config
 from manyhead.records.files import read_json
 from manyhead.trainers.data.tokenizer import Tokenizer, load_tokenizer
@@ -14,10 +15,6 @@ from manyhead.trainers.data.tokenizer import Tokenizer, load_tokenizer
 log = logging.getLogger(__name__)
 
 AGREEMENT = 0.9  # chat models rename a few reserved tokens, and embeddings are padded
-
-
-def text_fields(cfg: Config) -> dict[str, Any]:
-    return cfg.model.config.get("text_config") or cfg.model.config
 
 
 def with_defaults(fields: dict[str, Any], tokenizer: Tokenizer | None) -> dict[str, Any]:

@@ -12,8 +12,6 @@ model:
     num_hidden_layers: 4
   overrides:
     num_hidden_layers: 4  # of model.pretrained, whose later layers are left out
-    layer_types: null  # these two lists are derived again, for four layers
-    mlp_layer_types: null
 
 train:
   steps: 100

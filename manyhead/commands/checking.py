@@ -9,6 +9,7 @@ from manyhead.conf.checks import config_problems, looks_like_path
 from manyhead.conf.compose import Composition
 from manyhead.conf.errors import Refusal, refuse_any
 from manyhead.conf.layout_checks import default_micro_batch, layout_problems, packs_by_default
+from manyhead.conf.rehearsal import widen_for_devices
 from manyhead.conf.schema import BUILTIN, HUB_DATASET, Config
 from manyhead.launchers.environment import adopt
 from manyhead.launchers.machine import fit_to_machine
@@ -16,11 +17,14 @@ from manyhead.trainers.data.files import expand
 from manyhead.trainers.data.settings import problems_with_settings
 
 
-def check(composition: Composition, inputs: bool = True) -> None:
+def check(composition: Composition, is_new: bool = True) -> None:
     """Fits the config to this machine, in place, and refuses it with all its problems at once. This is quick."""
     cfg = composition.cfg
-    problems = [*fit_to_machine(cfg), *config_problems(cfg, composition.command_line)]
-    problems += input_problems(cfg) if inputs else ()
+    problems = fit_to_machine(cfg)
+    if is_new:
+        widen_for_devices(cfg, composition.command_line)
+    problems += config_problems(cfg, composition.command_line)
+    problems += input_problems(cfg) if is_new else ()
     if not cfg.model.config and problems == list(layout_problems(cfg)):
         problems = []  # `derive` finds them again, and by then knows the pretrained model well enough to advise
     refuse_with(composition, problems)

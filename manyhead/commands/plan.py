@@ -21,11 +21,13 @@ from manyhead.conf.hydra_app import PRIMARY
 from manyhead.conf.layout import Parallelism
 from manyhead.conf.layout_checks import ADVICE
 from manyhead.conf.overrides import quoted
+from manyhead.conf.rehearsal import widen_for_devices
 from manyhead.conf.schema import HUB_DATASET, Cluster, Config, known
 from manyhead.launchers.attempt import agent_command
 from manyhead.launchers.console import say
 from manyhead.launchers.environment import LOOPBACK, environment, in_force
 from manyhead.launchers.machine import fit_to_machine
+from manyhead.launchers.vendor import missing_scripts
 from manyhead.trainers.accelerator import GIB
 from manyhead.trainers.data.notes import describe_sample
 from manyhead.trainers.data.peek import peek
@@ -62,7 +64,10 @@ class Planner:
         cfg = self.cfg
         self._refuse_bad_settings()
         self._size_cluster()
-        refused_here = fit_to_machine(cfg)
+        scripts, cfg.hardware.scripts = cfg.hardware.scripts, []  # a plan runs nothing
+        refused_here = [*fit_to_machine(cfg), *missing_scripts(scripts)]
+        cfg.hardware.scripts = scripts
+        widen_for_devices(cfg, self.composition.command_line)
         capacity, tokenizer = self._capacity(), self._complete_model()
         problems = list(self._layout_problems(cfg))
         self._refuse_unless_layout_is_at_fault(problems)
@@ -167,7 +172,7 @@ class Planner:
 
     def _launch(self, refused_here: list[str]) -> Launch:
         cfg = self.cfg
-        variables = in_force(cfg, environment(cfg))
+        variables = in_force(cfg, environment(replace(cfg, hardware=replace(cfg.hardware, scripts=[]))))
         if cfg.cluster.nodes > 1:
             between_nodes = {name: value for name, value in variables.items() if value != LOOPBACK}
             return Launch(between_nodes, None, self.needed, refused_here)

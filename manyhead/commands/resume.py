@@ -95,7 +95,7 @@ def _amended(run: RunFolder, composer: Composer, overrides: list[str]) -> Compos
     if cfg.parallelism != before.parallelism or cfg.cluster.devices != before.cluster.devices:
         cfg.train.micro_batch = micro_batch if given("train.micro_batch") else None
         cfg.data.pack = cfg.data.pack if given("data.pack") or not before.data.pack else None
-    check(composition, inputs=False)
+    check(composition, is_new=False)
     if cfg.train.micro_batch is None:
         cfg.train.micro_batch = _largest_micro_batch(cfg, known(before.train.micro_batch))
     derive(composition)

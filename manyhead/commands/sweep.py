@@ -82,8 +82,9 @@ class Sweep:
 
         record |= {"state": Status.read(outcome.run).state, "folder": str(outcome.run.path)}
         if outcome.exit_code == 0:
+            warms_up = self.jobs[index].composition.cfg.model.indexer.stage == "dense"  # only the indexer learns
             last = outcome.run.metrics.rows()[-1]
-            record["objective"] = last.get("eval_loss", last["loss"])
+            record["objective"] = last["indexer_loss"] if warms_up else last.get("eval_loss", last["loss"])
         self._write()
         if outcome.signal or outcome.exit_code > 128:
             raise Stopped(outcome.signal or outcome.exit_code - 128)

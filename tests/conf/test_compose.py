@@ -78,6 +78,12 @@ def test_a_rehearsal_on_devices_keeps_the_hardware_and_the_precision():
     assert cfg.model.config["num_hidden_layers"] == 2
 
 
+def test_a_rehearsal_on_many_devices_gets_a_batch_for_them():
+    arguments = ["recipe=aquila", "hardware=cpu", "rehearse=true", "rehearse_on=devices", "cluster.devices=12"]
+    check(composition := Composer().compose(arguments))
+    assert composition.cfg.train.global_batch == 12
+
+
 def test_what_is_typed_is_not_defeated_by_the_recipe():
     assert composed("train.epochs=2").train.steps is None
     assert composed("train.epochs=2", "train.steps=7").train.steps == 7
@@ -160,6 +166,10 @@ def test_a_mistake_in_a_persons_own_recipe(tmp_path, name, text, message):
         (["cluster.devices=3"], "the same batch on cluster.devices=2"),
         (["model.config.router_aux_loss_coef=0.01"], "model.balance_loss"),
         (["model.mtp.weight=0.1"], "without model.mtp.depth"),
+        (["recipe=dsv32", "rehearse=true", "model.config.num_key_value_heads=2"], "a key for every head"),
+        (["recipe=dsv32", "rehearse=true", "model.config.index_topk=0"], "at least 1"),
+        (["recipe=dsv32", "rehearse=true", "model.config.num_experts_per_tok=6"], "of only 4"),
+        (["recipe=dsv32", "rehearse=true", "kernels=fused", "data.mask_documents=true"], "kernels=auto"),
         (["optim=adam"], "is a section"),
         (["optim.lr=1,2"], "Add -m"),
         (["optim.lr=${optim.nothing}"], "has no value"),

@@ -11,6 +11,7 @@ from manyhead.trainers.kernels.registry import Fused, Kernel
 
 # Of ‖fused − plain‖ / ‖plain‖, for each result and gradient. The plain form works in fp32, on the same numbers.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+CANNOT = "cannot take this run's sizes, precision or settings"
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Trial:
 
     arguments: tuple[Any, ...]
     essence: Callable[[Any], Any] = lambda results: results  # what is to be compared, where results may rightly differ
+    typical: bool = False  # of the run's calls, so a form that declines it is of no use
 
 
 def fault_of(kernel: Kernel, fused: Fused, trials: Iterable[Trial]) -> str | None:
@@ -27,6 +29,8 @@ def fault_of(kernel: Kernel, fused: Fused, trials: Iterable[Trial]) -> str | Non
     try:
         for trial in trials:
             if (actual := _outcome(fused, trial, trial.arguments)) is NotImplemented:
+                if trial.typical:
+                    return CANNOT
                 continue
             took_one = True
             expected = _outcome(kernel.plain, trial, [_in_fp32(argument) for argument in trial.arguments])
@@ -35,7 +39,7 @@ def fault_of(kernel: Kernel, fused: Fused, trials: Iterable[Trial]) -> str | Non
     except Exception as error:  # a vendor's operator may be missing, or fail in any way
         cause = str(error).strip().partition("\n")[0][:300]
         return f"raised {type(error).__name__}: {cause}"
-    return None if took_one else "cannot take this run's sizes, precision or settings"
+    return None if took_one else CANNOT
 
 
 def _outcome(form: Fused, trial: Trial, arguments: Iterable[Any]) -> Any:

@@ -130,7 +130,8 @@ class Trials:
 
     def _sparse_attention(self) -> Iterator[Trial]:
         for keys in self._key_lengths():
-            yield Trial((*self._latent(self._head_counts()[0], keys), self._chosen(self._index(keys)), self._scale()))
+            arguments = (*self._latent(self._head_counts()[0], keys), self._chosen(self._index(keys)), self._scale())
+            yield Trial(arguments, typical=keys != SPARSE_QUERIES)
 
     def _indexer_loss(self) -> Iterator[Trial]:
         for keys in self._key_lengths():
@@ -138,7 +139,7 @@ class Trials:
             chosen, scale = self._chosen(index := self._index(keys)), self._scale()
             _, lse = sparse_attention.plain(latent[0], latent[1], latent[2], latent[3], chosen, scale)
             counted = None if keys == SPARSE_QUERIES else self._random(ROWS, SPARSE_QUERIES) > 0
-            yield Trial((*latent, lse, *index, chosen, scale, None, counted))
+            yield Trial((*latent, lse, *index, chosen, scale, None, counted), typical=keys != SPARSE_QUERIES)
 
     def _gate_widths(self) -> set[int]:
         whole = {module.gate_proj.out_features for module in self.modules if is_swiglu_mlp(module)}

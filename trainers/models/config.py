@@ -65,12 +65,22 @@ def completed(base: dict[str, Any], changes: dict[str, Any], key: str) -> dict[s
     if changes.keys() & ROPE_FIELDS or "rope_parameters" in changes:
         base, changes = _in_rope_parameters(base, changes, unchanged)
 
+    base = _without_stale_lists(base, changes)
     whole = _whole(_merged(base, changes), key)
     for name, value in changes.items():
         is_overruled = isinstance(value, int | float) and whole.get(name, value) != value
         if is_overruled and whole == _whole(_merged(base, _without(changes, {name})), key):
             raise Refusal(f"{key}.{name}={value} would have no effect: transformers makes it {whole[name]}. Remove it.")
     return whole
+
+
+def _without_stale_lists(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """A saved config lists each layer's kind, and those lists would overrule the fields that they were made from."""
+    if "first_k_dense_replace" in changes:
+        base = _without(base, {"mlp_layer_types"})
+    lists = (name for name in base if name.endswith("layer_types") and isinstance(base[name], list))
+    layers = changes.get("num_hidden_layers")
+    return base | {name: base[name][:layers] for name in lists if isinstance(layers, int)}
 
 
 def _whole(fields: dict[str, Any], key: str) -> dict[str, Any]:

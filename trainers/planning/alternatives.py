@@ -15,6 +15,7 @@ SHOWN = 3  # on the given devices
 LAYOUTS_TRIED = 24  # on each number of devices
 GROWTH = (1, 2, 4, 8, 16, 32)  # of the number of nodes
 FEWER_NODES = 8  # at most
+LARGEST_HOST = 2 * 2**40  # bytes; a layout that needs more of a node is no real alternative
 RECOMPUTE, OFFLOAD = ("none", "mlp", "layer"), ("none", "optimizer", "all")  # each from the fastest
 
 
@@ -74,7 +75,7 @@ class Search:
 
     def _if_it_fits(self, cfg: Config) -> Alternative | None:
         memory = estimate(cfg, self.model)
-        if memory.needed > self.capacity.usable:
+        if memory.needed > self.capacity.usable or memory.host_peak > LARGEST_HOST:
             return None
         changes = _changes(cfg, self.given)
         if changes.keys() & {"cluster.nodes", "cluster.devices"}:  # the other may only have been assumed

@@ -93,3 +93,9 @@ from manyhead.trainers.models.config import completed
 print(completed({{}}, {LLAMA}, "key")["head_dim"])
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120).strip() == "8"
+
+
+def test_a_saved_configs_lists_of_layers_follow_the_fields_that_they_come_from():
+    saved = completed({}, {"model_type": "deepseek_v32", "num_hidden_layers": 3, "first_k_dense_replace": 1}, "key")
+    assert completed(saved, {"num_hidden_layers": 2}, "key")["mlp_layer_types"] == ["dense", "sparse"]
+    assert completed(saved, {"first_k_dense_replace": 0}, "key")["mlp_layer_types"] == ["sparse"] * 3

@@ -20,7 +20,7 @@ def rotary_half(heads: Tensor, cos: Tensor, sin: Tensor) -> Any:
     head_count = heads.size(1 if cos.size(1) == 1 else 2)
     if max(len(heads), head_count) >= 1000 or heads.size(3) >= 896:
         return NotImplemented
-    return torch_npu.npu_rotary_mul(heads, cos, sin, rotary_mode="half")
+    return torch_npu.npu_rotary_mul(heads.contiguous(), cos, sin, rotary_mode="half")
 
 
 def rotary_interleaved(heads: Tensor, cos: Tensor, sin: Tensor) -> Any:

@@ -15,7 +15,13 @@ log = logging.getLogger(__name__)
 
 def with_mtp(cfg: Config, weights: Weights) -> Weights:
     """A run's own checkpoints, and fresh weights, have every module already."""
-    return _WithMtp(cfg, weights) if cfg.model.mtp.depth and isinstance(weights, PretrainedWeights) else weights
+    if not isinstance(weights, PretrainedWeights):
+        return weights
+    if (stored := len(stored_mtp_layers(weights.stored.shapes))) > cfg.model.mtp.depth:
+        log.warning(
+            "The export will lack MTP modules that %s has. model.mtp.depth=%d keeps them.", weights.folder, stored
+        )
+    return _WithMtp(cfg, weights) if cfg.model.mtp.depth else weights
 
 
 class _WithMtp:
