@@ -6,6 +6,7 @@ An entry point is a module with `preload(run)`, for its slow imports, and `main(
 The agent leads a process group that holds all its workers. Its standard input is a lifeline from the launcher.
 """
 
+import gc
 import logging
 import multiprocessing.process
 import os
@@ -40,8 +41,11 @@ class Agent:
         for number in (signal.SIGINT, signal.SIGTERM):  # a scheduler signals every process; the workers inherit this
             signal.signal(number, lambda *_: self.run.stop_request.touch())
         try:
+            gc.disable()  # imports leave no garbage, and looking for it takes time
             module = import_module(entry_point)
             module.preload(self.run)
+            gc.freeze()  # so that the workers share these pages, and do not copy them
+            gc.enable()
             self._spawn(module.main)
         except Exception as error:
             self._report(error, rank=None)

@@ -105,7 +105,11 @@ def test_every_recipe_has_a_miniature_that_passes_the_checks(recipe):
 
 @pytest.mark.parametrize(
     ("recipe", "engine", "ranks"),
-    [("aquila", "deepspeed", 2), ("skywork_sft", "deepspeed", 2), ("deepseek_moe", "torch", 8)],
+    [
+        pytest.param("aquila", "deepspeed", 2, marks=pytest.mark.slow),
+        ("skywork_sft", "deepspeed", 2),
+        ("deepseek_moe", "torch", 8),
+    ],
 )
 def test_a_rehearsal_trains_saves_and_exports(tmp_path, recipe, engine, ranks):
     run = manyhead(

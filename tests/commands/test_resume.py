@@ -110,6 +110,7 @@ def test_any_checkpoint_exports_offline(short, moved, tmp_path):
     assert "already exists" in manyhead(tmp_path, "export", moved.folder, "--out", "latest", code=2).err
 
 
+@pytest.mark.slow
 def test_weights_only_checkpoints_on_another_disk_resume_only_when_asked(home, tmp_path):
     settings = ["checkpoint.save_optimizer=false", f"checkpoint.dir={tmp_path}/disk", "export.enabled=false"]
     run = manyhead(home, *JOB, "train.steps=2", "experiment=light", *settings).run

@@ -1,5 +1,6 @@
 import signal
 
+import pytest
 import yaml
 
 from tests.support.cli import SMALL, Run, finish, manyhead, running
@@ -7,6 +8,7 @@ from tests.support.cli import SMALL, Run, finish, manyhead, running
 JOB = [*SMALL, "train.steps=10", "cluster.devices=2"]
 
 
+@pytest.mark.slow
 def test_each_job_of_a_sweep_is_the_run_that_it_would_be_alone(tmp_path):
     sweep = manyhead(tmp_path, "-m", "optim.lr=1e-3,3e-4", "optim.warmup=0.02,0.2", *JOB).run
     versions = [Run(folder) for folder in sorted((tmp_path / "outputs/quickstart").glob("v*"))]
@@ -27,6 +29,7 @@ def test_a_failed_job_does_not_stop_the_others(tmp_path):
     assert yaml.safe_load((tmp_path / "outputs/实验/v2/config.yaml").read_bytes())["experiment"] == "实验"
 
 
+@pytest.mark.slow
 def test_a_signal_stops_the_whole_sweep(tmp_path):
     with running(tmp_path, "-m", "train.seed=1,2", *SMALL, "train.steps=100000") as (launcher, _):
         launcher.send_signal(signal.SIGINT)

@@ -20,6 +20,7 @@ def build_trainer(cfg, world, *rest):
 """
 
 
+@pytest.mark.slow
 def test_a_sound_layout_passes(tmp_path):
     result = manyhead(tmp_path, "verify", *LAYOUT)
     assert "matches one process" in result.out and "model.layers.1.mlp.up_proj.weight" in result.out
