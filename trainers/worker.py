@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import psutil
+import torch.distributed as dist
 from pydantic import TypeAdapter
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
@@ -92,7 +93,7 @@ def _export(cfg: Config, run: RunFolder, world: World) -> None:
     world.barrier()
     weights = SavedWeights(run.checkpoints.whole(known(cfg.train.steps)))
     export_model(cfg, weights, run.assets, partial, share=slice(world.rank, None, world.size), final=run.model)
-    world.barrier()
+    dist.barrier(world.background)
     if world.rank == 0:
         shutil.rmtree(run.model, ignore_errors=True)
         partial.rename(run.model)

@@ -4,12 +4,15 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 from manyhead.conf.schema import Config, known
 from manyhead.trainers.accelerator import ACCELERATORS, Accelerator
+
+WRITING_TIMEOUT = timedelta(hours=6)  # with terabytes to write, the quickest rank waits long for the slowest
 
 
 @dataclass(frozen=True)
@@ -18,7 +21,7 @@ class World:
     size: int
     accelerator: Accelerator
     hosts: dist.ProcessGroup  # gloo, so that agreeing on a few numbers never waits for a device
-    background: dist.ProcessGroup  # gloo too, for the thread that writes checkpoints
+    background: dist.ProcessGroup  # gloo too, for writing checkpoints, in a thread of its own, and the export
 
     def sum(self, *numbers: float) -> list[float]:
         return self._reduce(numbers, dist.ReduceOp.SUM)
@@ -43,7 +46,7 @@ def join_world(cfg: Config) -> Iterator[World]:
         torch.use_deterministic_algorithms(True)
     accelerator = ACCELERATORS[cfg.hardware.device](int(os.environ["LOCAL_RANK"]))
     dist.init_process_group(accelerator.backend)
-    hosts, background = (dist.new_group(backend="gloo") for _ in range(2))
+    hosts, background = dist.new_group(backend="gloo"), dist.new_group(backend="gloo", timeout=WRITING_TIMEOUT)
     yield World(dist.get_rank(), dist.get_world_size(), accelerator, hosts, background)
     # Not in a `finally`: after an error, tearing down would wait for peers that are stuck in a collective.
     dist.destroy_process_group()

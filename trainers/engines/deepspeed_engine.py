@@ -1,4 +1,4 @@
-"""The engine made of DeepSpeed's ZeRO. Its checkpoints are the torch engine's, so either can continue the other's."""
+"""The engine made of DeepSpeed's ZeRO. Its checkpoints have the torch engine's format."""
 
 import math
 import os
