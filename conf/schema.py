@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field
 
+from manyhead.conf.cluster import Cluster
+from manyhead.conf.features import Features
 from manyhead.conf.fields import (
     BelowOne,
     Count,
@@ -41,14 +43,6 @@ class Hardware(Section):
 @dataclass
 class Network(Section):
     env: Variables = field(default_factory=dict)
-
-
-@dataclass
-class Cluster(Section):
-    kind: Literal["auto", "local"] = "auto"
-    nodes: Size = 1
-    devices: Size | None = None  # processes per node; derived
-    threads: Size | None = None  # per process; derived, and frozen because it changes the last bits of a sum
 
 
 @dataclass
@@ -198,6 +192,7 @@ class Config(Section):
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     export: Export = field(default_factory=Export)
     tracker: Tracker = field(default_factory=Tracker)
+    features: Features | None = None
     env: Variables = field(default_factory=dict)
 
     @property

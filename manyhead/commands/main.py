@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 from importlib import import_module
+from keyword import iskeyword
 
 from manyhead.conf.errors import Refusal, did_you_mean
 from manyhead.launchers.console import say, show_messages
@@ -13,11 +14,20 @@ from manyhead.launchers.signals import Stopped, raise_on_signals
 # Each is a module beside this one, with `main(argv) -> int`.
 COMMANDS = {
     "plan": "[overrides] [--json]: size, layout and memory; starts nothing",
-    "resume": "DIR [overrides]: continue a run in place",
+    "doctor": "[overrides]: check the real hosts",
+    "resume": "DIR [overrides]: continue a run or a sweep in place",
+    "reproduce": "DIR [overrides]: repeat a run as a new version, with a verdict",
+    "stop": "DIR: save a checkpoint and end a run",
+    "runs": "[filters] [--json]: list the versions",
+    "show": "DIR: a summary and the loss curve",
+    "logs": "DIR [--rank N] [-f]: print a log",
+    "compare": "A B ...: the settings that differ, and the curves",
+    "report": "DIR ...: write one HTML file with plots",
     "prepare": "[overrides]: download and tokenise, and start nothing",
     "verify": "[overrides]: run the layout beside one process, and compare",
     "export": "DIR: turn a checkpoint into a Hugging Face folder",
     "tokenize": "FILES: write text as Megatron .bin/.idx",
+    "import": "[--out FILE] -- LAUNCH LINE: turn an existing command into a recipe",
 }
 NEED_TORCH = ("plan", "prepare", "verify", "export")
 
@@ -34,7 +44,7 @@ def main(argv: list[str] | None = None) -> int:
         command, arguments = _choose(argv)
         if command not in NEED_TORCH:
             _hide_torch()
-        return import_module(f"manyhead.commands.{command}").main(arguments)
+        return import_module(f"manyhead.commands.{command}{'_' * iskeyword(command)}").main(arguments)
     except Refusal as refusal:
         say(f"Refused: {refusal}", sys.stderr)
         return 2

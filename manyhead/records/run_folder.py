@@ -156,6 +156,14 @@ class RunFolder:
                     raise
             yield lock.fileno()
 
+    def is_running(self) -> bool:
+        try:
+            with (self.path / ".lock").open() as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
     def _read(self, name: str, reader: Any) -> Any:
         try:
             return reader(self.path / name)
