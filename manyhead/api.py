@@ -1,0 +1,218 @@
+"""The Python API. Composing and launching run the real command in a subprocess, so a notebook keeps its signals."""
+
+import queue
+import signal
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from manyhead.commands import folders
+from manyhead.commands.runs import read_words
+from manyhead.conf.errors import Refusal, did_you_mean
+from manyhead.records import finding
+from manyhead.records.comparison import differences
+from manyhead.records.listing import list_runs
+from manyhead.records.reading import Selection, SweepRecord, Version
+from manyhead.records.report import write_report
+
+# The subprocess must run this very copy of manyhead, whatever else is installed or lies in the working folder.
+_COMMAND = """import sys
+if (home := sys.argv.pop(1)) not in sys.path: sys.path.insert(0, home)
+sys.argv[0] = "manyhead"
+from manyhead.commands.main import main
+sys.exit(main())"""
+_KEPT_LINES = 200
+
+
+@dataclass(frozen=True)
+class Run:
+    """A version's folder. Every attribute is read afresh, so it follows a run that is still going."""
+
+    path: Path
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    @property
+    def state(self) -> str:
+        return Version.open(self.path).status.state
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return Version.open(self.path).settings
+
+    @property
+    def manifest(self) -> dict[str, Any]:
+        return Version.open(self.path).manifest
+
+    @property
+    def failures(self) -> list[dict[str, Any]]:
+        return Version.open(self.path).status.failures
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """One row per step, as `pandas.DataFrame` takes them."""
+        return Version.open(self.path).rows
+
+    def metric(self, name: str) -> dict[int, float | None]:
+        """By step, for the steps that have it. A value that was not finite is None."""
+        rows = self.metrics()
+        if not (values := {row["step"]: row[name] for row in rows if name in row}) and rows:
+            raise Refusal(f"{self.path} has no metric {name}.{did_you_mean(name, rows[-1])}")
+        return values
+
+    def resume(self, *overrides: str, quiet: bool = False) -> "Run":
+        return _run(["resume", str(self.path), *_words(overrides)], quiet)
+
+
+@dataclass(frozen=True)
+class Sweep:
+    path: Path
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    @property
+    def jobs(self) -> list[dict[str, Any]]:
+        """The best first: `run`, `state`, `objective`, and each swept key as it was written."""
+        return [
+            {"run": job.version and Run(job.version.path), "state": job.state, "objective": job.objective, **job.swept}
+            for job in SweepRecord.open(self.path).jobs
+        ]
+
+    @property
+    def best(self) -> Run | None:
+        return next(
+            (Run(job.version.path) for job in SweepRecord.open(self.path).jobs if job.is_ranked and job.version), None
+        )
+
+
+Folder = str | Path | Run | Sweep
+
+
+class RunFailed(Exception):
+    """The run failed or was stopped. `run` is its folder, if it got as far as having one."""
+
+    def __init__(self, message: str, run: Run | None = None) -> None:
+        super().__init__(message)
+        self.run = run
+
+
+def compose(*overrides: str, config_dir: str | Path | None = None) -> dict[str, Any]:
+    """The config that these overrides give, as `--cfg job` prints it. Nothing is started."""
+    code, out, errors = _command([*_words(overrides, config_dir), "--cfg", "job"], quiet=True, kept=None)
+    if code:
+        raise RunFailed(errors)
+    return yaml.safe_load("".join(out))
+
+
+def launch(*overrides: str, config_dir: str | Path | None = None, quiet: bool = False) -> Run:
+    """One run, with the overrides of the command line. Returns when the command does."""
+    return _run(_words(overrides, config_dir), quiet)
+
+
+def sweep(*overrides: str, config_dir: str | Path | None = None, quiet: bool = False) -> Sweep:
+    """As with -m. A job that fails raises nothing: its state is in `jobs`."""
+    code, out, errors = _command([*_words(overrides, config_dir), "-m"], quiet)
+    if code in (0, 1) and finding.is_sweep(folder := _last_folder(out)):
+        return Sweep(folder)
+    raise RunFailed(f"The sweep ended with exit code {code}.\n{errors}")
+
+
+def open_run(folder: Folder = finding.LATEST) -> Run:
+    return Run(Version.open(_find(folder)).path)
+
+
+def open_sweep(folder: Folder) -> Sweep:
+    if not finding.is_sweep(path := _find(folder)):
+        raise Refusal(f"{path} is no sweep's folder: it has no sweep.json. Name one, such as quickstart/sweep_1.")
+    return Sweep(SweepRecord.open(path).path)
+
+
+def runs(*words: Folder, columns: Iterable[str] = (), sort: str | None = None) -> list[dict[str, Any]]:
+    """What `runs --json` prints for these folders and filters."""
+    places, filters = read_words([word if isinstance(word, str) else str(Path(word)) for word in words])
+    return list_runs(places, filters, columns.split(",") if isinstance(columns, str) else list(columns), sort)
+
+
+def compare(*folders: Folder) -> dict[str, dict[str, Any]]:
+    """The settings that differ, each with its value by run."""
+    selection = Selection.open(list(map(_find, folders)))
+    return {key: dict(zip(selection.names, each, strict=True)) for key, each in differences(selection.versions).items()}
+
+
+def report(*folders: Folder, out: str | Path | None = None) -> Path:
+    """Writes the HTML report, and returns its path."""
+    return write_report(list(map(_find, folders or [finding.LATEST])), Path(out) if out else None)
+
+
+def _find(folder: Folder) -> Path:
+    return folders.find(Path(folder))
+
+
+def _words(overrides: Iterable[Any], config_dir: str | Path | None = None) -> list[str]:
+    """A flag or a command among the overrides would make the subprocess do something else."""
+    words = list(overrides)
+    for word in words:
+        if not isinstance(word, str) or word.startswith("-") or not ("=" in word or word.startswith("~")):
+            raise Refusal(f'{word!r} is no override. Give each as a string of its own, such as "optim.lr=3e-4".')
+    return words + ([f"--config-dir={Path(config_dir).expanduser()}"] if config_dir else [])
+
+
+def _run(arguments: list[str], quiet: bool) -> Run:
+    code, out, errors = _command(arguments, quiet)
+    run = Run(folder) if finding.is_version(folder := _last_folder(out)) else None
+    if code or not run:
+        raise RunFailed(f"The run ended with exit code {code}.\n{errors}", run)
+    return run
+
+
+def _last_folder(lines: deque[str]) -> Path:
+    return Path(lines[-1].removesuffix("\n") if lines else "/dev/null")
+
+
+def _command(arguments: list[str], quiet: bool, kept: int | None = _KEPT_LINES) -> tuple[int, deque[str], str]:
+    """The exit code, and the ends of both outputs. An interrupt is passed on as Ctrl-C, and raised at the end."""
+    out, errors, interrupted = deque[str](maxlen=kept), deque[str](maxlen=kept), False
+    with subprocess.Popen(
+        [sys.executable, "-P", "-X", "utf8", "-c", _COMMAND, str(Path(__file__).parents[1]), *arguments],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        encoding="utf-8",
+        errors="replace",
+        process_group=0,  # or a terminal's Ctrl-C would reach it twice, and it would stop without saving
+    ) as process:
+        lines: queue.SimpleQueue[tuple[bool, str | None]] = queue.SimpleQueue()
+        for pipe in (process.stdout, process.stderr):
+            threading.Thread(target=_read, args=(pipe, pipe is process.stderr, lines), daemon=True).start()
+        open_pipes = 2
+        while open_pipes:
+            try:
+                is_error, line = lines.get()
+                if line is None:
+                    open_pipes -= 1
+                    continue
+                (errors if is_error else out).append(line)
+                if not quiet:  # from this thread, since a notebook ties a thread's output to a cell
+                    print(line, end="", file=sys.stderr if is_error else sys.stdout, flush=True)
+            except KeyboardInterrupt:
+                interrupted = True
+                process.send_signal(signal.SIGINT)
+    if interrupted:
+        raise KeyboardInterrupt
+    if process.returncode == 2:
+        raise Refusal("".join(errors).rpartition("Refused: ")[2].strip())
+    return process.returncode, out, "".join(errors).strip()
+
+
+def _read(pipe: Iterable[str], is_error: bool, lines: "queue.SimpleQueue[tuple[bool, str | None]]") -> None:
+    for line in pipe:
+        lines.put((is_error, line))
+    lines.put((is_error, None))

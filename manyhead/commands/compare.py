@@ -1,0 +1,48 @@
+"""Prints the settings that differ between runs, their results and their curves."""
+
+from manyhead.commands import folders
+from manyhead.commands.arguments import Parser
+from manyhead.commands.drawing import choose_metric, draw
+from manyhead.conf.errors import Refusal
+from manyhead.launchers.console import say
+from manyhead.records.comparison import differences, results, shown
+from manyhead.records.curves import Curve
+from manyhead.records.reading import Selection
+from manyhead.records.tables import text_table
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser("compare", __doc__)
+    parser.add_argument("folders", nargs="+", type=folders.find, metavar="DIR", help=folders.HELP)
+    parser.add_argument("--metric", metavar="NAME", help="draw this in place of the loss")
+    arguments = parser.read(argv)
+    selection = Selection.open(arguments.folders)
+    if len(selection.versions) < 2:
+        raise Refusal("There is nothing to compare. Name two different runs or a sweep, or use `show`.")
+
+    settings = [[key, *(shown(key, value) for value in each)] for key, each in differences(selection.versions).items()]
+    outcomes = [results(version) | {"state": selection.state_of(version)} for version in selection.versions]
+    by_run = [[name, *outcome.values()] for name, outcome in zip(selection.names, outcomes, strict=True)]
+    parts = [
+        _shorter_way([["", *selection.names], *settings]) if settings else "No setting differs.",
+        text_table([["run", *outcomes[0]], *by_run]),
+        curves_of(selection, arguments.metric),
+    ]
+    say("\n\n".join(parts))
+    return 0
+
+
+def curves_of(selection: Selection, named: str | None) -> str:
+    if not (metric := choose_metric(selection.versions, named)):
+        return "There are no metrics."
+    curves = {}
+    for name, version in zip(selection.names, selection.versions, strict=True):
+        job = selection.job_of(version)
+        curves[f"{name}  {job.label}" if job else name] = Curve.of(version, metric)
+    return draw(metric, curves)
+
+
+def _shorter_way(rows: list[list[str]]) -> str:
+    """Two runs are best read as columns, and the many jobs of a sweep as rows."""
+    turned = [list(column) for column in zip(*rows, strict=True)]
+    return text_table(turned if len(rows[0]) > max(len(rows), 4) else rows)

@@ -1,0 +1,89 @@
+"""Lists versions, the newest last."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from manyhead.commands import folders
+from manyhead.commands.arguments import Parser
+from manyhead.conf.errors import Refusal, did_you_mean
+from manyhead.launchers.console import say
+from manyhead.records.comparison import local_time, progress
+from manyhead.records.listing import FIELDS, STATES, Entry, Filter, list_runs
+from manyhead.records.tables import as_typed, csv_table, duration, figure, text_table
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser("runs", __doc__)
+    add = parser.add_argument
+    add(
+        "words",
+        nargs="*",
+        default=[],
+        metavar="DIR|FILTER",
+        help="an output root, experiment or sweep; or a filter, such as recipe=aquila, optim.lr=1e-3,3e-4 or 'loss<2'",
+    )
+    add("--state", choices=STATES, help="the same as the filter state=STATE")
+    add("--columns", type=lambda text: text.split(","), default=[], metavar="KEY,KEY", help="also show these")
+    add("--sort", metavar="KEY", help="from the lowest to the highest")
+    add("--last", type=int, metavar="N", help="only the N newest")
+    add("--json", action="store_true", help="print a list of objects")
+    add("--csv", action="store_true", help="print CSV")
+    arguments = parser.read(argv)
+    if arguments.json and arguments.csv:
+        raise Refusal("--json and --csv are two forms of one table. Choose one.")
+    if arguments.last is not None and arguments.last < 1:
+        raise Refusal(f"--last {arguments.last} would list nothing. Give 1 or more.")
+
+    places, filters = read_words(arguments.words + ([f"state={arguments.state}"] if arguments.state else []))
+    entries = list_runs(places, filters, arguments.columns, arguments.sort, arguments.last)
+    if arguments.json:
+        say(json.dumps(entries, indent=2))
+    elif arguments.csv:
+        say(csv_table([entries[0] if entries else FIELDS, *(entry.values() for entry in entries)]).removesuffix("\n"))
+    elif entries:
+        say(_table(entries, arguments.columns))
+    else:
+        say(f"No run in {', '.join(map(str, places))}{' passes the filters' * bool(filters)}.")
+    return 0
+
+
+def read_words(words: Sequence[str]) -> tuple[list[Path], list[Filter]]:
+    """Where to look, and what for. As at a launch, output_root=DIR names a place."""
+    places, filters = [], []
+    for word in words:
+        condition = Filter.parse(word)
+        if condition and (condition.key, condition.sign) == ("output_root", "="):
+            places.append(_existing(condition.text))
+        elif condition and not Path(word[:255]).is_dir():
+            filters.append(condition)
+        else:
+            places.append(_existing(word))
+    return places or [folders.output_root()], filters
+
+
+def _existing(word: str) -> Path:
+    if not (folder := folders.find(word)).is_dir():
+        experiments = (path.name for path in folders.output_root().glob("[!.]*/"))
+        hint = did_you_mean(word, experiments) or " A filter is written KEY=VALUE."
+        raise Refusal(f"{word} is neither a folder nor an experiment.{hint}")
+    return folder
+
+
+def _table(entries: Sequence[Entry], columns: Sequence[str]) -> str:
+    named = [key for key in entries[0] if key not in FIELDS or key in columns]
+    header = ["run", "state", "step", "loss", "eval_loss", "started", "time", *named, "sweep", "verdict", "name"]
+    rows = [
+        [
+            entry["run"],
+            entry["state"],
+            progress(entry["step"], entry["steps"]),
+            figure(entry["loss"]),
+            figure(entry["eval_loss"]),
+            local_time(entry["started"]),
+            duration(entry["seconds"]),
+            *("" if entry[key] is None else as_typed(entry[key]) for key in (*named, "sweep", "verdict", "run_name")),
+        ]
+        for entry in entries
+    ]
+    return text_table([header, *rows])

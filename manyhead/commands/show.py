@@ -1,0 +1,50 @@
+"""Prints a summary of a run or a sweep, and its loss curve."""
+
+from manyhead.commands import folders
+from manyhead.commands.arguments import Parser
+from manyhead.commands.compare import curves_of
+from manyhead.commands.drawing import choose_metric, draw
+from manyhead.launchers.console import say
+from manyhead.records import finding
+from manyhead.records.comparison import facts, failure_place, ranking, results
+from manyhead.records.curves import Curve
+from manyhead.records.reading import Selection, Version
+from manyhead.records.tables import printable, text_table
+
+FAILURES = 5  # the latest
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser("show", __doc__)
+    parser.add_argument("folder", type=folders.find, metavar="DIR", help=folders.HELP)
+    parser.add_argument("--metric", metavar="NAME", help="draw this in place of the loss")
+    arguments = parser.read(argv)
+    if finding.is_sweep(arguments.folder):
+        selection = Selection.open([arguments.folder])
+        parts = [selection.title, text_table(ranking(selection.sweeps[0])), curves_of(selection, arguments.metric)]
+    else:
+        parts = _about(Version.open(arguments.folder), arguments.metric)
+    say("\n\n".join(filter(None, parts)))
+    return 0
+
+
+def _about(version: Version, named: str | None) -> list[str]:
+    metric = choose_metric([version], named)
+    summary = results(version) | facts(version) | {"folder": str(version.path)}
+    summary |= {"weights": str(version.folder.model)} if version.folder.model.is_dir() else {}
+    return [
+        printable(version.name),
+        text_table([[name, value] for name, value in summary.items() if value], header=False),
+        _failures(version),
+        draw(metric, {metric: Curve.of(version, metric)}) if metric else "There are no metrics.",
+    ]
+
+
+def _failures(version: Version) -> str:
+    failures = version.status.failures
+    lines = [f"{len(failures) - FAILURES} earlier failures are in status.json."] * (len(failures) > FAILURES)
+    for failure in failures[-FAILURES:]:
+        place = f" ({where})" if (where := failure_place(failure)) else ""
+        cause = "\n  ".join(map(printable, failure["cause"].splitlines()))
+        lines.append(f"Attempt {failure['attempt']} failed after step {failure['step']}{place}: {cause}")
+    return "\n".join(lines)

@@ -1,0 +1,70 @@
+"""From what a person types to folders: `latest`, `quickstart/v3`, and the versions under an output root."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from manyhead.conf.errors import Refusal
+from manyhead.records.files import read_json
+
+LATEST = "latest"
+
+
+def resolve(path: Path, output_root: Callable[[], Path] = lambda: Path("outputs")) -> Path:
+    """What exists stands for itself. Otherwise a path may start at the output root, and may end in `latest`."""
+    path = path.expanduser()
+    if os.path.lexists(path):
+        return path
+    wants_latest = path.name == LATEST
+    folder = path.parent if wants_latest else path
+    if not folder.parts or not (os.path.lexists(folder) or folder.is_absolute()):
+        under_root = output_root() / folder
+        folder = under_root if not folder.parts or os.path.lexists(under_root) else folder
+    return _latest(folder) if wants_latest else folder
+
+
+def versions(folder: Path) -> list[Path]:
+    """Of an experiment's folder, or of every experiment under an output root."""
+    return [version for experiment in _experiments(folder) for version in experiment]
+
+
+def is_sweep(folder: Path) -> bool:
+    return os.path.isfile(folder / "sweep.json")  # noqa: PTH113, since Path.is_file raises on a forbidden folder
+
+
+def is_version(folder: Path) -> bool:
+    return os.path.isfile(folder / "manifest.json")  # noqa: PTH113
+
+
+def _experiments(folder: Path) -> list[list[Path]]:
+    own = _numbered(folder)
+    return [own] if own else list(filter(None, map(_numbered, sorted(_subfolders(folder)))))
+
+
+def _numbered(experiment: Path) -> list[Path]:
+    found = (path for path in _subfolders(experiment) if re.fullmatch(r"v\d+", path.name) and is_version(path))
+    return sorted(found, key=lambda path: int(path.name[1:]))
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    try:
+        return [path for path in folder.iterdir() if not path.name.startswith(".")]
+    except OSError:  # a file, or somebody else's folder on a shared disk
+        return []
+
+
+def _latest(folder: Path) -> Path:
+    if not (newest := [experiment[-1] for experiment in _experiments(folder)]):
+        raise Refusal(
+            f"{folder} holds no versions, so none is the latest. Name an experiment, as in outputs/NAME/latest."
+        )
+    return max(newest, key=_start)
+
+
+def _start(version: Path) -> tuple[str, float]:
+    """The recorded time survives a copy, and the file's own tells apart two starts in one second."""
+    try:
+        return read_json(version / "manifest.json")["time"], (version / "config.yaml").stat().st_mtime
+    except (OSError, ValueError, KeyError):
+        return "", 0
