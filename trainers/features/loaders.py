@@ -1,0 +1,52 @@
+"""Items are decoded and tokenised ahead, by processes that are replaced when they die or hang."""
+
+import os
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from manyhead.trainers.features.child import TRIES, Child, Lost, Send, cause_of
+from manyhead.trainers.features.prepared import Item, ItemError
+
+T = TypeVar("T")
+
+
+def load_ahead(
+    items: list[Item], load: Callable[[Item], T], count: int, timeout: float, while_waiting: Callable[[], None]
+) -> Iterator[tuple[Item, T | ItemError]]:
+    """In order. Each of `count` loaders takes every count-th item, and is held back by its pipe."""
+
+    def start(first: int) -> Child:
+        def work(send: Send) -> None:
+            os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads do not survive a fork
+            for position in range(first, len(items), count):
+                send(_loaded(items[position], load))
+
+        return Child(work)
+
+    def take(position: int) -> T | ItemError:
+        slot = position % count
+        for tries_left in reversed(range(TRIES)):
+            try:
+                return loaders[slot].receive(timeout, while_waiting)
+            except Lost as lost:
+                error = ItemError(f"Its loader {lost}, on each of {TRIES} tries.")
+                loaders[slot].close()
+                loaders[slot] = start(position if tries_left else position + count)
+        return error
+
+    loaders = [start(first) for first in range(min(count, len(items)))]
+    try:
+        for position, item in enumerate(items):
+            yield item, take(position)
+    finally:
+        for loader in loaders:
+            loader.close()
+
+
+def _loaded(item: Item, load: Callable[[Item], T]) -> T | ItemError:
+    try:
+        return load(item)
+    except ItemError as error:
+        return error
+    except Exception as error:  # what odd files make a codec raise has no common base
+        return ItemError(f"It cannot be loaded: {cause_of(error)}")

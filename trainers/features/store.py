@@ -1,0 +1,91 @@
+"""The folder `features.out`. A result is named by its key, and appears only when whole: to exist is to be done."""
+
+import os
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+from manyhead.records.files import read_json, sync, write_json
+from manyhead.trainers.features.prepared import FORMAT_VERSION, Prepared
+
+SUFFIX = ".safetensors"
+
+
+class Store:
+    def __init__(self, out: str | Path) -> None:
+        self.path = Path(out)
+        self.index = self.path / "index.json"
+        self.indexes, self.results = self.path / "indexes", self.path / "items"
+        self._failures, self._partial = self.path / ".failures", self.path / ".partial"
+
+    def create(self) -> None:
+        for folder in (self.indexes, self.results, self._failures, self._partial):
+            folder.mkdir(parents=True, exist_ok=True)
+
+    def file(self, key: str) -> Path:
+        return self.results / key[:2] / f"{key}{SUFFIX}"
+
+    def done(self) -> set[str]:
+        names = (name for _, _, names in os.walk(self.results) for name in names)
+        return {name.removesuffix(SUFFIX) for name in names if name.endswith(SUFFIX)}
+
+    def failed(self) -> set[str]:
+        return {file.stem for file in self._failures.glob("[!.]*.json")}
+
+    def save(self, key: str, contents: bytes) -> None:
+        partial, file = self._partial / f"{key}.{uuid.uuid4().hex}", self.file(key)
+        file.parent.mkdir(exist_ok=True)
+        try:
+            partial.write_bytes(contents)
+            sync(partial)
+            partial.replace(file)
+        except FileNotFoundError:
+            if not file.exists():  # otherwise another version wrote it meanwhile, and tidied up
+                raise
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def fail(self, key: str, cause: str) -> None:
+        write_json(self._failures / f"{key}.json", {"format_version": FORMAT_VERSION, "cause": cause})
+
+    def cause(self, key: str) -> str | None:
+        try:
+            return read_json(self._failures / f"{key}.json")["cause"]
+        except FileNotFoundError:
+            return None
+
+    def forget_failure(self, key: str) -> None:
+        (self._failures / f"{key}.json").unlink(missing_ok=True)
+
+    def tidy(self) -> None:
+        """Removes what killed writers left of results that are now whole."""
+        for partial in self._partial.iterdir():
+            if self.file(partial.stem).exists():
+                partial.unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class Tally:
+    done: int
+    failed: int
+    remaining: int
+
+    @property
+    def total(self) -> int:
+        return self.done + self.failed + self.remaining
+
+    def __str__(self) -> str:
+        return f"{self.done:,} of {self.total:,} items done" + (f", {self.failed:,} failed" if self.failed else "")
+
+
+class Ledger:
+    """Counts a node group's items. Keep one: a tally then lists the folders, and opens no file."""
+
+    def __init__(self, prepared: Prepared, group: int = 0, groups: int = 1) -> None:
+        self.store = Store(prepared.out)
+        self.keys = {item.key for item in prepared.share(group, groups)}
+
+    def tally(self) -> Tally:
+        open_keys = self.keys - self.store.done()
+        failed = len(open_keys & self.store.failed())
+        return Tally(len(self.keys) - len(open_keys), failed, len(open_keys) - failed)
