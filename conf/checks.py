@@ -88,7 +88,7 @@ def _batch(cfg: Config) -> Iterator[str]:
         fixes += f", or train.micro_batch={max(size for size in range(1, micro) if total // ranks % size == 0)}"
     step, degree = cfg.parallelism.fewest_devices, cfg.parallelism.model_parallel_size
     fewer = [devices for devices in range(step, cfg.world_size, step) if total % (devices // degree) == 0]
-    if total % ranks and fewer and cfg.cluster.nodes == 1:
+    if total % ranks and fewer and not cfg.cluster.spans_nodes:
         fixes += f", or the same batch on cluster.devices={fewer[-1]}"
     yield (
         f"train.global_batch={total} does not divide into micro-batches of {micro} on {ranks} data-parallel "
@@ -99,6 +99,7 @@ def _batch(cfg: Config) -> Iterator[str]:
 def _without_effect(cfg: Config, command_line: Layer) -> Iterator[str]:
     """A recipe may hold settings that an override leaves idle, but what a person types must take effect."""
     model, train, wandb = cfg.model, cfg.train, cfg.tracker.kind == "wandb"
+    cluster = cfg.cluster
     warms_up = model.indexer.stage == "dense"  # only the indexer learns
     held_out = cfg.data.eval_path or (cfg.data.split and cfg.data.split[1])
     requirements = [
@@ -116,6 +117,11 @@ def _without_effect(cfg: Config, command_line: Layer) -> Iterator[str]:
         (["export.dtype", "export.shard_gib", "export.merge_lora"], cfg.export.enabled, "with export.enabled=false"),
         (["export.merge_lora"], model.lora or not cfg.export.merge_lora, "without model.lora"),
         (["tracker.mode", "tracker.entity", "tracker.project", "tracker.name"], wandb, "without tracker=wandb"),
+        (["cluster.hostfile", "cluster.hosts", "cluster.ssh"], cluster.lists_hosts, "without cluster=hostfile"),
+        (["cluster.ssh_options"], cluster.lists_hosts and cluster.ssh, "without cluster=hostfile over ssh"),
+        (["cluster.slurm"], cluster.kind == "slurm", "without cluster=slurm"),
+        (["cluster.interface", "cluster.rendezvous", "cluster.min_nodes"], cluster.nodes != 1, "on one node"),
+        (["cluster.group", "cluster.groups"], False, "when given, since it follows from cluster.group_size"),
     ]
     for section, (name, ours) in product(("config", "overrides"), UNREAD_FIELDS.items()):
         requirements.append(([f"model.{section}.{name}"], not getattr(model, section).get(name), f"here; see {ours}"))

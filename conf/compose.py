@@ -17,6 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from manyhead.conf import overrides as grammar
+from manyhead.conf.allocation import find_allocation
 from manyhead.conf.errors import Refusal, did_you_mean
 from manyhead.conf.frozen import Values, assign, leaves, lookup, read_values, remove
 from manyhead.conf.hydra_app import PRIMARY, Loader
@@ -104,6 +105,7 @@ class Composer:
         self, values: Values, command_line: Layer, choices: dict[str, str | None], problems: dict[str, str]
     ) -> Composition:
         _promote_variables(values, command_line)
+        _find_group(values)
         problems |= resolve(values)
         problems |= _drop_secrets(values)
         if values.get("rehearse") is True and values.get("rehearse_on") != "devices":
@@ -160,6 +162,14 @@ def _promote_variables(values: Values, command_line: Layer) -> None:
             named = command_line.gives(f"{group}.env.{name}") or (group == "network" and group in command_line.picks)
             if named and f"env.{name}" not in command_line.changes:
                 assign(values, f"env.{name}", value)
+
+
+def _find_group(values: Values) -> None:
+    """Before interpolation, so that `${cluster.group}` can give each node group its own data or name."""
+    size = lookup(values, "cluster.group_size")
+    if isinstance(size, int) and size > 0 and (allocation := find_allocation()):
+        assign(values, "cluster.group", (allocation.rank or 0) // size)
+        assign(values, "cluster.groups", max(1, allocation.nodes // size))
 
 
 def _drop_secrets(values: Values) -> dict[str, str]:

@@ -55,6 +55,12 @@ def leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
             yield f"{prefix}{name}", value
 
 
+def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str]:
+    """The keys whose values differ."""
+    a, b = dict(leaves(ours)), dict(leaves(theirs))
+    return [key for key in a | b if a.get(key, {}) != b.get(key, {})]  # an empty section is as good as none
+
+
 def is_within(key: str, *sections: str) -> bool:
     return any(key == section or key.startswith(f"{section}.") for section in sections)
 

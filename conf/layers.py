@@ -26,6 +26,8 @@ SUPERSEDES = {
     "data.path": ("data.weights",),
     "data.eval_path": ("data.split",),
     "data.split": ("data.eval_path",),
+    "cluster.hostfile": ("cluster.hosts",),
+    "cluster.hosts": ("cluster.hostfile",),
     "train.epochs": ("train.steps",),
 }
 

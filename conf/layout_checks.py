@@ -63,6 +63,12 @@ def nearest_layouts(cfg: Config) -> Iterator[Parallelism]:
             yield layout
 
 
+def largest_micro_batch(cfg: Config, limit: int) -> int:
+    """The largest that divides a rank's share, and is no larger than what is known to fit in memory."""
+    share = default_micro_batch(cfg)
+    return max(size for size in range(1, limit + 1) if share % size == 0)
+
+
 def default_micro_batch(cfg: Config) -> int:
     """For a global batch that divides over the data-parallel ranks. A pipeline idles least with many small ones."""
     return 1 if cfg.parallelism.pp > 1 else cfg.train.global_batch // cfg.data_parallel_size

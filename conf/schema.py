@@ -177,6 +177,7 @@ class Config(Section):
     experiment: str = "experiment"
     output_root: str = "outputs"
     run_name: str | None = None  # a label for people; the folder is always v<N>
+    run_id: str | None = None  # a command that is run again with it resumes; derived from a scheduler's job
     made_for: Size | None = None  # the number of devices that the recipe was written for, which `plan` assumes
     kernels: Literal["auto", "fused", "plain"] = "auto"  # auto replaces a fused kernel that fails its check
     rehearse: bool = False
@@ -197,7 +198,7 @@ class Config(Section):
 
     @property
     def world_size(self) -> int:
-        return self.cluster.nodes * known(self.cluster.devices)
+        return (self.cluster.nodes or 1) * known(self.cluster.devices)
 
     @property
     def data_parallel_size(self) -> int:

@@ -1,58 +1,76 @@
-"""A node's agent: it imports the entry point once, and has torch's elastic launcher fork the workers.
+"""A node's agent: it imports the entry point once, and forks a crew for each attempt.
 
-    python RUN_FOLDER/code ATTEMPT ENTRY_POINT
+A crew is a process group: torch's elastic launcher, and the workers that it forks in turn. An entry point is a module
+with `preload(run)`, for its slow imports, and `main(run, pulse)`, which each worker calls.
 
-An entry point is a module with `preload(run)`, for its slow imports, and `main(run)`, which each worker calls.
-The agent leads a process group that holds all its workers. Its standard input is a lifeline from the launcher.
+Orders come on standard input, and messages leave on standard output. A run keeps its agent in code/, so later releases
+must go on understanding both.
 """
 
+import contextlib
 import gc
-import logging
 import multiprocessing.process
 import os
 import signal
-import socket
 import sys
-import threading
-import time
-import traceback
-from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
-from manyhead.conf.errors import Refusal
 from manyhead.conf.schema import known
-from manyhead.conf.secrets import redact
-from manyhead.launchers.events import ConsoleRelay, EventPipe
+from manyhead.launchers.addresses import LOOPBACK_ADDRESS, listen, route_to
+from manyhead.launchers.channel import Message, decode
+from manyhead.launchers.worker import Reporter, die_with, redirect_output, work
 from manyhead.records.run_folder import RunFolder
-
-LOOPBACK_ADDRESS = "127.0.0.1"
 
 
 class Agent:
-    def __init__(self, run: RunFolder, attempt: int) -> None:
-        self.run, self.attempt = run, attempt
-        self.lifeline, self.events = os.dup(0), EventPipe(os.dup(1))
+    def __init__(self, lifeline: int) -> None:
+        self.lifeline, self.orders, self.pipe = lifeline, os.fdopen(os.dup(0), "rb"), os.dup(1)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)
 
-    def serve(self, entry_point: str) -> NoReturn:
-        self._die_with_launcher()
-        for number in (signal.SIGINT, signal.SIGTERM):  # a scheduler signals every process; the workers inherit this
-            signal.signal(number, lambda *_: self.run.stop_request.touch())
-        try:
-            gc.disable()  # imports leave no garbage, and looking for it takes time
-            module = import_module(entry_point)
-            module.preload(self.run)
-            gc.freeze()  # so that the workers share these pages, and do not copy them
-            gc.enable()
-            self._spawn(module.main)
-        except Exception as error:
-            self._report(error, rank=None)
-            os._exit(1)
-        os._exit(0)  # unloading torch would take another second
+    def serve(self) -> NoReturn:
+        die_with(self.lifeline)
+        for number in (signal.SIGINT, signal.SIGTERM):  # a scheduler signals every process, and the workers need time
+            signal.signal(number, lambda *_: None)
+        for order in map(decode, self.orders):
+            run, reporter = RunFolder(Path(order["run"])), Reporter(self.pipe, order["id"])
+            try:
+                if order["kind"] == "prepare":
+                    self._import(run, order)
+                else:
+                    reporter.send("ended", code=self._run_crew(run, order, reporter))
+            except Exception as error:
+                reporter.error(error, rank=None)
+                break
+        os._exit(1)  # unloading torch would take another second
 
-    def _spawn(self, main: Callable[[RunFolder], None]) -> None:
+    def _import(self, run: RunFolder, order: Message) -> None:
+        redirect_output(run.agent_log(order["attempt"], order["node"]))
+        gc.disable()  # imports leave no garbage, and looking for it takes time
+        import_module("torch.distributed.launcher.api")
+        import_module(order["entry_point"]).preload(run)
+        gc.freeze()  # so that the workers share these pages, and do not copy them
+        gc.enable()
+
+    def _run_crew(self, run: RunFolder, order: Message, reporter: Reporter) -> int:
+        if not (crew := os.fork()):
+            try:
+                os.setpgid(0, 0)
+                die_with(self.lifeline)
+                reporter.send("crew", pid=os.getpid())
+                os._exit(self._spawn(run, order, reporter))
+            except Exception as error:
+                reporter.error(error, rank=None)
+            finally:
+                os._exit(1)
+        os.waitid(os.P_PID, crew, os.WEXITED | os.WNOWAIT)  # until it is reaped, its number is no one else's
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(crew, signal.SIGKILL)
+        return os.waitstatus_to_exitcode(os.waitpid(crew, 0)[1])
+
+    def _spawn(self, run: RunFolder, order: Message, reporter: Reporter) -> int:
         from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
         from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
         from torch.distributed.launcher.api import LaunchConfig, elastic_launch
@@ -61,71 +79,47 @@ class Agent:
         process: Any = multiprocessing.process.BaseProcess
         process.terminate = process.kill
 
-        store = loopback_store()
+        cluster, master, port = run.config().cluster, order["master"], order["port"]
+        if order["node"] == 0:
+            store = open_store(master, cluster.port or 0)
+            reporter.send("listening", port=(port := store.port))
+        patience = int(cluster.patience) + 60  # the launcher gives up first, and says more
+        c10d = {"is_host": order["node"] == 0, "join_timeout": patience, "read_timeout": patience}
+        is_static = cluster.rendezvous == "static" or not cluster.spans_nodes
         config = LaunchConfig(
-            min_nodes=1,
-            max_nodes=1,
-            nproc_per_node=known(self.run.config().cluster.devices),
-            run_id=f"attempt_{self.attempt}",
-            rdzv_backend="static",
-            rdzv_endpoint=f"{LOOPBACK_ADDRESS}:{store.port}",
-            rdzv_configs={"rank": 0},
+            min_nodes=known(cluster.nodes),
+            max_nodes=known(cluster.nodes),
+            nproc_per_node=known(cluster.devices),
+            run_id=order["id"],
+            rdzv_backend="static" if is_static else "c10d",
+            rdzv_endpoint=f"[{master}]:{port}" if ":" in master else f"{master}:{port}",
+            rdzv_configs={"rank": order["node"], "timeout": patience} if is_static else c10d,
+            local_addr=route_to(master)[0],
             max_restarts=0,
             start_method="fork",
             signals_to_handle="SIGQUIT",
             logs_specs=DefaultLogsSpecs(os.devnull),
         )
         try:
-            elastic_launch(config, self._work)(main)
+            elastic_launch(config, work)(run, order, reporter, self.lifeline)
         except ChildFailedError as error:
             rank, failure = error.get_first_failure()
-            self.events.send("died", rank=rank, code=failure.exitcode)
-            os._exit(1)
-
-    def _work(self, main: Callable[[RunFolder], None]) -> None:
-        rank = int(os.environ["RANK"])
-        self._die_with_launcher()  # threads do not survive a fork, and the agent may be killed first
-        with self.run.rank_log(self.attempt, rank).open("a") as file:
-            os.dup2(file.fileno(), 1)
-            os.dup2(file.fileno(), 2)
-        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", force=True)
-        logging.getLogger("manyhead").setLevel(logging.DEBUG)
-        if rank == 0:
-            logging.getLogger("manyhead").addHandler(ConsoleRelay(self.events))
-        self.events.send("started", rank=rank, host=socket.gethostname(), pid=os.getpid())
-        try:
-            main(self.run)
-        except Exception as error:
-            self._report(error, rank)
-            # If this error only echoes a peer's death, the agent must see that peer's exit first.
-            time.sleep(0.5)
-            os._exit(1)
-
-    def _report(self, error: Exception, rank: int | None) -> None:
-        refused = isinstance(error, Refusal)
-        cause = str(error) if refused else "".join(traceback.format_exception_only(error)).strip()
-        self.events.send("error", rank=rank, cause=cause[:2000], refused=refused)
-        print(redact("".join(traceback.format_exception(error))), file=sys.stderr, flush=True)
-
-    def _die_with_launcher(self) -> None:
-        def watch() -> None:
-            os.read(self.lifeline, 1)  # nothing is ever sent: it returns when the launcher is gone
-            os.killpg(0, signal.SIGKILL)
-
-        threading.Thread(target=watch, name="lifeline", daemon=True).start()
+            reporter.send("died", rank=rank, code=failure.exitcode)
+            return 1
+        return 0
 
 
-def loopback_store() -> Any:
+def open_store(address: str = LOOPBACK_ADDRESS, port: int = 0) -> Any:
     """The rendezvous shares this server. Left to itself, it would listen on every interface."""
     from torch.distributed import TCPStore
 
-    listener = socket.create_server((LOOPBACK_ADDRESS, 0))
+    listener = listen(address, port)
     port = listener.getsockname()[1]
     return TCPStore(
-        LOOPBACK_ADDRESS, port, 1, True, wait_for_workers=False, multi_tenant=True, master_listen_fd=listener.detach()
+        address, port, 1, True, wait_for_workers=False, multi_tenant=True, master_listen_fd=listener.detach()
     )
 
 
-def main() -> None:
-    code, attempt, entry_point = sys.argv
-    Agent(RunFolder(Path(code).parent), int(attempt)).serve(entry_point)
+def main(lifeline: str) -> None:
+    sys.argv[1:] = []
+    Agent(int(lifeline)).serve()

@@ -39,6 +39,19 @@ class _Redacting(logging.Formatter):
         return redact(super().format(record))
 
 
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk is reported by the run, not by every line that it keeps out of the log."""
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            super().close()
+
+
+def command_name() -> str:
+    return f"python {sys.argv[0]}" if sys.argv[0].endswith("run.py") else "manyhead"
+
+
 def show_messages() -> None:
     log.handlers, log.propagate = [_Console(logging.INFO)], False
     log.setLevel(logging.DEBUG)
@@ -47,7 +60,7 @@ def show_messages() -> None:
 @contextlib.contextmanager
 def logged_to(file: Path) -> Iterator[None]:
     file.parent.mkdir(exist_ok=True)
-    handler = logging.FileHandler(file, encoding="utf-8", errors="backslashreplace")
+    handler = _LogFile(file, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(_Redacting("%(asctime)s %(levelname)s %(message)s"))
     log.addHandler(handler)
     try:

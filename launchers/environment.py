@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Mapping
 
+from manyhead.conf.allocation import find_allocation
 from manyhead.conf.schema import Config
 from manyhead.conf.secrets import is_secret, secrets_in
 from manyhead.launchers.vendor import sourced
@@ -40,10 +41,13 @@ def names_a_place(name: str) -> bool:
     return bool(_OF_A_PLACE.search(name))
 
 
-def environment(cfg: Config, recorded: Mapping[str, str] | None = None) -> dict[str, str]:
-    """The whole of it. `recorded` is an earlier attempt's, whose tuning a resume restores."""
+def environment(cfg: Config, recorded: Mapping[str, str] | None = None, interface: str | None = None) -> dict[str, str]:
+    """The whole of it. `recorded` is an earlier attempt's, whose tuning a resume restores.
+
+    `interface` is the one that leads to the first of several nodes.
+    """
     variables: dict[str, str | None] = {}
-    for _, layer in _layers(cfg, recorded or {}):
+    for _, layer in _layers(cfg, recorded or {}, interface):
         variables |= layer
     return {name: value for name, value in variables.items() if value is not None}
 
@@ -67,7 +71,7 @@ def in_force(cfg: Config, variables: Mapping[str, str]) -> dict[str, str]:
 
 def report_conflicts(cfg: Config, recorded: Mapping[str, str] | None = None) -> None:
     given: dict[str, tuple[str | None, str]] = {}
-    for source, layer in _layers(cfg, recorded or {}):
+    for source, layer in _layers(cfg, recorded or {}, None):
         for name, value in layer.items():
             earlier, earlier_source = given.get(name, (value, source))
             if earlier != value and earlier_source != "manyhead" and not name.endswith("PATH"):
@@ -78,18 +82,31 @@ def report_conflicts(cfg: Config, recorded: Mapping[str, str] | None = None) -> 
             log.warning("%s=%s from %s does nothing: NCCL does not know it.", name, value, source)
 
 
-def _layers(cfg: Config, recorded: Mapping[str, str]) -> list[tuple[str, Mapping[str, str | None]]]:
-    defaults = ALWAYS | ({"NCCL_SOCKET_IFNAME": LOOPBACK} if cfg.hardware.device == "cuda" else {})
+def _talking_over(interface: str | None, device: str) -> dict[str, str]:
+    """NCCL takes a name as a prefix, unless it starts with `=`: eth1 would match eth10."""
+    if not interface:
+        return {}
+    exact = interface if interface == LOOPBACK else f"={interface}"
+    own = {"cuda": {"NCCL_SOCKET_IFNAME": exact}, "npu": {"HCCL_SOCKET_IFNAME": exact} if exact != LOOPBACK else {}}
+    return {"GLOO_SOCKET_IFNAME": interface} | own.get(device, {})
+
+
+def _layers(cfg: Config, recorded: Mapping[str, str], route: str | None) -> list[tuple[str, Mapping[str, str | None]]]:
+    cluster, device = cfg.cluster, cfg.hardware.device
+    allocation = find_allocation() if cluster.spans_nodes and cluster.kind in ("auto", "env") else None
+    defaults = ALWAYS | _talking_over(route if cluster.spans_nodes else LOOPBACK, device)
     if cfg.train.deterministic:
         defaults["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     return [
         ("manyhead", defaults),
         ("the hardware preset", cfg.hardware.env),
         ("the network preset", cfg.network.env),
+        ("the scheduler", allocation.env if allocation else {}),
         ("the inherited environment", os.environ),
         ("the vendor's scripts", sourced(cfg.hardware.scripts)),
         ("the run's record", {name: value for name, value in recorded.items() if not names_a_place(name)}),
-        ("the rule that one node listens on loopback", {"GLOO_SOCKET_IFNAME": LOOPBACK}),
+        ("the rule that one node listens on loopback", {} if cluster.spans_nodes else _talking_over(LOOPBACK, "cpu")),
         ("the config's env", cfg.env),
+        ("cluster.interface", _talking_over(cluster.interface, device) if cluster.spans_nodes else {}),
         ("cluster.threads", {"OMP_NUM_THREADS": str(cfg.cluster.threads)} if cfg.cluster.threads else {}),
     ]

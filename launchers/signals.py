@@ -2,10 +2,12 @@
 
 import signal
 import time
-from types import FrameType
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 ECHO_SECONDS = 0.05  # `timeout` and `make` pass one signal on twice
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+TIME_IS_UP = signal.SIGUSR1  # Slurm sends it before a job's limit
 
 
 class Stopped(BaseException):
@@ -15,40 +17,44 @@ class Stopped(BaseException):
         self.exit_code = 128 + number
 
 
-def stop_signals() -> list[signal.Signals]:
-    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    return [signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])]
-
-
 def raise_on_signals() -> None:
     """For the time when nothing is running that could be saved."""
 
-    def handle(number: int, _: FrameType | None) -> None:
+    def handle(number: int, _: object) -> None:
         raise Stopped(number)
 
-    for number in stop_signals():
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    for number in (*STOP_SIGNALS, *([] if under_nohup else [signal.SIGHUP])):
         signal.signal(number, handle)
 
 
-class StopRequests:
-    """Inside `with`, signals are only noted."""
+@contextmanager
+def calling_on_signals(function: Callable[[int], object], numbers: Sequence[int] = STOP_SIGNALS) -> Iterator[None]:
+    before = {number: signal.signal(number, lambda got, _: function(got)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
+
+class StopRequests:
     def __init__(self) -> None:
         self.first: int | None = None
         self.insistent = False
-        self._since = 0.0
-        self._handlers: dict[signal.Signals, Any] = {}
+        self._signalled: float | None = None
 
-    def __enter__(self) -> "StopRequests":
-        self._handlers = {number: signal.signal(number, self._note) for number in stop_signals()}
-        return self
+    @contextmanager
+    def from_signals(self) -> Iterator["StopRequests"]:
+        """Inside, signals are only noted."""
+        with calling_on_signals(self._note), calling_on_signals(self.ask, [TIME_IS_UP]):
+            yield self
 
-    def __exit__(self, *_: object) -> None:
-        for number, handler in self._handlers.items():
-            signal.signal(number, handler)
+    def ask(self, number: int) -> None:
+        """For a request that may be an echo of another, and so never counts as the second."""
+        self.first = self.first or number
 
-    def _note(self, number: int, _: FrameType | None) -> None:
-        if self.first is None:
-            self.first, self._since = number, time.monotonic()
-        elif number != signal.SIGHUP and time.monotonic() - self._since > ECHO_SECONDS:
-            self.insistent = True
+    def _note(self, number: int) -> None:
+        self.ask(number)
+        self._signalled = self._signalled or time.monotonic()
+        self.insistent |= time.monotonic() - self._signalled > ECHO_SECONDS

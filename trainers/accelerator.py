@@ -32,6 +32,10 @@ class Accelerator:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         return peak * (1 if sys.platform == "darwin" else 1024) / GIB
 
+    def memory_in_use(self) -> float:
+        """The share of the device's memory that any program holds."""
+        return 0.0
+
     def forget_memory_use(self) -> None:
         """Give cached memory back to the device, and start a new peak."""
 
@@ -66,6 +70,10 @@ class Streamed(Accelerator):
 
     def peak_memory_gib(self) -> float:
         return self.runtime.max_memory_allocated() / GIB
+
+    def memory_in_use(self) -> float:
+        free, total = self.runtime.mem_get_info()
+        return 1 - free / total
 
     def forget_memory_use(self) -> None:
         self.runtime.empty_cache()

@@ -1,8 +1,12 @@
 """Saves and restores an engine's state with torch's distributed checkpoint, which any layout can read."""
 
+import errno
 import math
+import os
+import shutil
 import time
 import warnings
+from collections import ChainMap
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -18,9 +22,12 @@ from torch.distributed.tensor import DTensor
 
 from manyhead.conf.schema import Checkpoint
 from manyhead.records.checkpoints import Checkpoints, Progress
+from manyhead.records.checksums import checksums
 from manyhead.trainers.engines.base import MODEL, Engine
 from manyhead.trainers.models.weights import local_part
 from manyhead.trainers.world import World
+
+FULL_BYTES = 2**20
 
 
 class Checkpointer:
@@ -77,9 +84,17 @@ class Checkpointer:
             dcp.save(state, checkpoint_id=self.store.partial(progress.step), process_group=self.world.background)
         except dcp.CheckpointException as error:  # a BaseException that holds every rank's traceback
             cause, _ = next(iter(error.failures.values()))
+            if shutil.disk_usage(self.store.root).free < FULL_BYTES:  # torch's writer hides that
+                cause = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             raise OSError(f"Cannot write the checkpoint of step {progress.step}: {cause}") from error
+        # Each rank reads its own files back, while they are still in its memory.
+        own = list(self.store.partial(progress.step).glob(f"__{self.world.rank}_*"))
+        sums: list[Any] = [None] * self.world.size
+        dist.all_gather_object(
+            sums, {f.name: c for f, c in zip(own, checksums(own), strict=True)}, self.world.background
+        )
         if self.world.rank == 0:
-            self.store.commit(progress)
+            self.store.commit(progress, ChainMap(*sums))
             self.store.prune(self.settings.keep, self.settings.keep_every)
         dist.barrier(self.world.background)
 

@@ -12,6 +12,7 @@ import torch
 
 from manyhead.conf.schema import Config, known
 from manyhead.records.checkpoints import Checkpoints, Progress
+from manyhead.records.pulse import Pulse
 from manyhead.trainers.batches import Batch
 from manyhead.trainers.checkpointer import Checkpointer
 from manyhead.trainers.data.sample import Sample
@@ -24,6 +25,7 @@ from manyhead.trainers.models.initial import InitialWeights, derived_seed
 from manyhead.trainers.models.lora import starting_weights
 from manyhead.trainers.models.pretrained import PretrainedWeights
 from manyhead.trainers.schedule import learning_rate
+from manyhead.trainers.vitals import Pace
 from manyhead.trainers.world import World
 
 log = logging.getLogger(__name__)
@@ -41,25 +43,33 @@ class Trainer:
     flops: FlopCounter
     progress: Progress
 
-    def run(self, record: Callable[[Row], None], stop_requested: Callable[[], bool]) -> None:
+    def run(self, record: Callable[[Row], None], pulse: Pulse) -> None:
         """Train up to the last step, or until a stop is requested. Either way, the step it ends on is saved."""
-        train, progress = self.cfg.train, self.progress
+        train, progress, world = self.cfg.train, self.progress, self.world
+        pace = Pace(world.accelerator, pulse, peers=world.rank * self.cfg.parallelism.pp // world.size)
         stop = 0.0
         while progress.step < known(train.steps) and not stop:
             step = progress.step = progress.step + 1
             last = step == train.steps
-            row = self._train_step(step)
+            with pace.timing():
+                row = self._train_step(step)
             if (last or (train.eval_every and step % train.eval_every == 0)) and self.feeder.evaluation_targets:
-                row["eval_loss"] = self.engine.evaluate(self.feeder.evaluation()) / self.feeder.evaluation_targets
-            stop, due, row["memory_gib"] = self.world.max(
-                stop_requested(), self.checkpointer.is_due(step), self.world.accelerator.peak_memory_gib()
+                with pulse.during("evaluating"):
+                    row["eval_loss"] = self.engine.evaluate(self.feeder.evaluation()) / self.feeder.evaluation_targets
+            stop, due, paced, row["memory_gib"] = world.max(
+                pulse.stop_requested, self.checkpointer.is_due(step), pace.is_due(), world.accelerator.peak_memory_gib()
             )
             record(row)
-            self._fail_if_diverged(last)
-            # Weights that have just given a non-finite loss must not push good checkpoints out.
-            if last or stop or (due and not progress.skipped_in_a_row):
-                self.checkpointer.save(progress)
-        self.checkpointer.wait()
+            pulse.beat(step)
+            if paced:
+                pace.report()
+            with pulse.during("saving"):
+                self._fail_if_diverged(last)
+                # Weights that have just given a non-finite loss must not push good checkpoints out.
+                if last or stop or (due and not progress.skipped_in_a_row):
+                    self.checkpointer.save(progress)
+        with pulse.during("saving"):
+            self.checkpointer.wait()
 
     def _train_step(self, step: int) -> Row:
         started = time.perf_counter()

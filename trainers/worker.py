@@ -12,6 +12,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from manyhead.conf.errors import Refusal
 from manyhead.conf.schema import Config, known
 from manyhead.records.metrics import Row
+from manyhead.records.pulse import Pulse
 from manyhead.records.run_folder import RunFolder
 from manyhead.trainers.accelerator import GIB
 from manyhead.trainers.checkpointer import SavedWeights
@@ -23,7 +24,10 @@ from manyhead.trainers.loop import build_trainer
 from manyhead.trainers.models.build import build_model
 from manyhead.trainers.models.config import transformers_config
 from manyhead.trainers.models.export import export_model
+from manyhead.trainers.planning.anatomy import Anatomy
+from manyhead.trainers.planning.disk import disk
 from manyhead.trainers.schedule import learning_rate
+from manyhead.trainers.vitals import collective_counts
 from manyhead.trainers.world import World, join_world
 
 log = logging.getLogger(__name__)
@@ -36,7 +40,7 @@ def preload(run: RunFolder) -> None:
     MODEL_FOR_CAUSAL_LM_MAPPING[type(transformers_config(cfg.model.config))]
 
 
-def main(run: RunFolder) -> None:
+def main(run: RunFolder, pulse: Pulse) -> None:
     cfg, prepared = run.config(), run.manifest()["prepared"]
     if prepared["deepspeed_config"]:
         cfg.parallelism.deepspeed_config = str(run.inputs / prepared["deepspeed_config"])
@@ -44,7 +48,10 @@ def main(run: RunFolder) -> None:
     pretrained = Path(prepared["weights"]) if prepared["weights"] else None
 
     with join_world(cfg) as world:
+        pulse.collectives = collective_counts
         _introduce(cfg)
+        if world.rank == 0 and not run.checkpoints.latest():
+            _check_disk(cfg, run.checkpoints.root)
         choose_kernels(cfg, world, run)
 
         def record(row: Row) -> None:
@@ -55,11 +62,12 @@ def main(run: RunFolder) -> None:
         trainer = build_trainer(
             cfg, world, TrainSamples(cfg, data), EvalSamples(cfg, data), run.checkpoints, pretrained
         )
-        trainer.run(record, stop_requested=lambda: world.rank == 0 and run.stop_request.exists())
+        trainer.run(record, pulse)
         finished = trainer.progress.step == cfg.train.steps
         del trainer
         if finished and cfg.export.enabled:
-            _export(cfg, run, world)
+            with pulse.during("exporting"):
+                _export(cfg, run, world)
 
 
 def _introduce(cfg: Config) -> None:
@@ -70,7 +78,7 @@ def _introduce(cfg: Config) -> None:
 
     # Weights, gradients and Adam's two moments: the least that any layout needs, before activations.
     needed, memory = 4 * total + 12 * trained, psutil.virtual_memory().total
-    if cfg.hardware.device == "cpu" and needed > memory:
+    if cfg.hardware.device == "cpu" and needed > memory * known(cfg.cluster.nodes):
         raise Refusal(
             f"Training this model needs over {needed / GIB:,.0f} GiB, and this machine has no accelerator in use and "
             f"{memory / GIB:,.0f} GiB of memory. Add rehearse=true to try the recipe in miniature."
@@ -83,6 +91,17 @@ def _introduce(cfg: Config) -> None:
         log.warning(
             "The schedule is frozen at %d steps, so later ones run at its final rate, %g.%s", length, rate, hint
         )
+
+
+def _check_disk(cfg: Config, folder: Path) -> None:
+    """Now, and not at the first save."""
+    needs, free = disk(cfg, Anatomy(cfg)), shutil.disk_usage(folder).free
+    if free < needs.total:
+        sizes = f"{needs.checkpoint / GIB:,.3g} GiB, all that are kept and the export {needs.total / GIB:,.3g} GiB"
+        problem = f"A checkpoint takes {sizes}, and {free / GIB:,.3g} GiB are free in {folder}."
+        if free < needs.checkpoint:
+            raise Refusal(f"{problem} Make room, or set checkpoint.dir.")
+        log.warning("%s Make room, or lower checkpoint.keep.", problem)
 
 
 def _export(cfg: Config, run: RunFolder, world: World) -> None:

@@ -12,7 +12,8 @@ import torch.distributed as dist
 from manyhead.conf.schema import Config, known
 from manyhead.trainers.accelerator import ACCELERATORS, Accelerator
 
-WRITING_TIMEOUT = timedelta(hours=6)  # with terabytes to write, the quickest rank waits long for the slowest
+# The supervisor decides what is a hang. With terabytes to move, the quickest rank waits long for the slowest.
+TIMEOUT = timedelta(hours=24)
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,8 @@ def join_world(cfg: Config) -> Iterator[World]:
     if cfg.train.deterministic:
         torch.use_deterministic_algorithms(True)
     accelerator = ACCELERATORS[cfg.hardware.device](int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group(accelerator.backend)
-    hosts, background = dist.new_group(backend="gloo"), dist.new_group(backend="gloo", timeout=WRITING_TIMEOUT)
+    dist.init_process_group(accelerator.backend, timeout=TIMEOUT)
+    hosts, background = (dist.new_group(backend="gloo", timeout=TIMEOUT) for _ in range(2))
     yield World(dist.get_rank(), dist.get_world_size(), accelerator, hosts, background)
     # Not in a `finally`: after an error, tearing down would wait for peers that are stuck in a collective.
     dist.destroy_process_group()

@@ -1,2 +1,2 @@
-# This machine. Inside a scheduler's allocation of several nodes, the run is refused.
+# The hosts that you list, else the scheduler's allocation that this command runs in, else this machine.
 kind: auto

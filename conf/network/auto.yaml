@@ -1,2 +1,2 @@
-# No adapter or interface is named. A run on one node talks over loopback.
+# No adapter is named. One node talks over loopback, and several over the interface that leads to the first.
 env: {}

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from manyhead.conf.errors import Refusal, did_you_mean
-from manyhead.launchers.attempt import command_name
+from manyhead.launchers.console import command_name
 
 
 class Parser(argparse.ArgumentParser):

@@ -5,29 +5,48 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from manyhead.conf.checks import config_problems, looks_like_path
+from manyhead.conf.checks import config_problems, input_settings_problems, looks_like_path
 from manyhead.conf.compose import Composition
 from manyhead.conf.errors import Refusal, refuse_any
 from manyhead.conf.layout_checks import default_micro_batch, layout_problems, packs_by_default
 from manyhead.conf.rehearsal import widen_for_devices
 from manyhead.conf.schema import BUILTIN, HUB_DATASET, Config
 from manyhead.launchers.environment import adopt
+from manyhead.launchers.handover import slurm_problems
 from manyhead.launchers.machine import fit_to_machine
+from manyhead.launchers.placement import Placement, place
+from manyhead.launchers.sizing import a_node, size_cluster
 from manyhead.trainers.data.files import expand
 from manyhead.trainers.data.settings import problems_with_settings
 
 
 def check(composition: Composition, is_new: bool = True) -> None:
-    """Fits the config to this machine, in place, and refuses it with all its problems at once. This is quick."""
+    """Fits the config to its cluster, in place, and refuses it with all its problems at once. This is quick."""
     cfg = composition.cfg
-    problems = fit_to_machine(cfg)
+    placement, problems = place_on_cluster(composition, is_new)
+    problems = fit_to_machine(cfg, a_node(cfg, placement)) + problems
     if is_new:
         widen_for_devices(cfg, composition.command_line)
     problems += config_problems(cfg, composition.command_line)
-    problems += input_problems(cfg) if is_new else ()
     if not cfg.model.config and problems == list(layout_problems(cfg)):
         problems = []  # `derive` finds them again, and by then knows the pretrained model well enough to advise
     refuse_with(composition, problems)
+
+
+def place_on_cluster(composition: Composition, is_new: bool = True) -> tuple[Placement, list[str]]:
+    """The problems so far are returned, or refused at once where the next step would contact another host."""
+    cfg = composition.cfg
+    problems = [*slurm_problems(cfg), *(input_problems(cfg) if is_new else ())]
+    try:
+        placement = place(cfg.cluster)
+    except Refusal as refusal:
+        problems += refusal.problems
+    else:
+        problems += size_cluster(cfg, placement)
+        if placement.way not in ("ssh", "srun"):
+            return placement, problems
+    refuse_with(composition, [*problems, *input_settings_problems(cfg, composition.command_line)])
+    return placement, []
 
 
 def refuse_with(composition: Composition, problems: list[str]) -> None:
@@ -68,6 +87,7 @@ def _anchor_paths(cfg: Config) -> None:
         anchored(name) if name and looks_like_path(name) else name for name in (model.pretrained, model.tokenizer)
     )
     cfg.checkpoint.dir = cfg.checkpoint.dir and anchored(cfg.checkpoint.dir)
+    cfg.cluster.hostfile = cfg.cluster.hostfile and anchored(cfg.cluster.hostfile)
     layout = cfg.parallelism
     layout.deepspeed_config = layout.deepspeed_config and anchored(layout.deepspeed_config)
 

@@ -1,7 +1,6 @@
 """From a checked config to a prepared job, and from there to a running version."""
 
 import logging
-import socket
 import sys
 import uuid
 from collections.abc import Mapping
@@ -12,22 +11,24 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from manyhead.commands.checking import derive, template_file
+from manyhead.commands.launching import check_hosts, start
 from manyhead.conf.compose import Composer, Composition
 from manyhead.conf.errors import Refusal
 from manyhead.conf.frozen import to_yaml
 from manyhead.conf.schema import Config, known
-from manyhead.launchers.attempt import Attempt, Outcome
 from manyhead.launchers.console import logged_to
 from manyhead.launchers.environment import environment, in_force, report_conflicts
+from manyhead.launchers.fleet import Fleet
+from manyhead.launchers.supervisor import Outcome
+from manyhead.launchers.training import files_to_read
 from manyhead.records import provenance
-from manyhead.records.files import write_text
+from manyhead.records.files import write_files, write_text
+from manyhead.records.lock import Lock
 from manyhead.records.run_folder import RunFolder, claim
 from manyhead.records.status import now
 from manyhead.trainers.data.prepared import PreparedData
 
 log = logging.getLogger(__name__)
-
-ENTRY_POINT = "manyhead.trainers.worker"
 
 
 @dataclass
@@ -54,18 +55,20 @@ class Job:
         cfg.optim.schedule_steps = cfg.optim.schedule_steps or cfg.train.steps
         return cls(composition, files, data, fingerprints(cfg, files, data), _copies(composer, cfg))
 
-    def launch(self, **notes: Any) -> Outcome:
-        """Claims the next version and runs it. `notes` go into the manifest."""
+    def launch(self, fleet: Fleet, recorded: Mapping[str, str] | None = None, **notes: Any) -> Outcome:
+        """Claims the next version and runs it. `recorded` is an earlier run's environment. `notes` go on record."""
         cfg = self.composition.cfg
+        prepared = prepared_record(cfg, self.data, self.files.weights, "deepspeed.json")
+        launch = launch_record(cfg, environment(cfg, recorded), check_hosts(cfg, fleet, files_to_read(prepared)))
         run = RunFolder(claim(Path(cfg.output_root, cfg.experiment), "v"))
         with run.locked() as lock:
             try:
-                self._record(run, notes)
+                self._record(run, launch | {"prepared": prepared} | notes)
             except OSError as error:
                 run.discard()
                 raise Refusal(f"Cannot set up {run.path}: {error}. Check the disk and its permissions.") from error
             try:
-                return attempt(run, self.data, lock)
+                return train(run, self.data, fleet, lock, recorded)
             except Refusal:  # some causes, such as weights that do not fit the model, show only in a worker
                 if not run.metrics.rows():
                     run.discard()
@@ -76,21 +79,17 @@ class Job:
 
         cfg, identity = self.composition.cfg, uuid.uuid4().hex[:12]
         write_text(run.path / "config.yaml", to_yaml(cfg))
-        for name, contents in self.copies.items():
-            (run.path / name).parent.mkdir(parents=True, exist_ok=True)
-            (run.path / name).write_bytes(contents)
+        write_files(run.path, self.copies)
         save_assets(cfg, self.files, self.data, run.assets)
         disk = cfg.checkpoint.dir
         run.make_checkpoints(Path(disk, cfg.experiment, f"{run.path.name}-{identity}") if disk else None)
         run.write_manifest(
             {
                 "id": identity,
-                **launch_record(cfg, environment(cfg)),
                 "choices": self.composition.choices,
                 "git": provenance.git_state(),
                 "fingerprints": self.fingerprints,
                 "data_copies": provenance.copy_small_data(self.data.files, run.inputs / "data"),
-                "prepared": prepared_record(cfg, self.data, self.files.weights, "deepspeed.json"),
                 "parent": None,
                 "resumes": [],
                 **notes,
@@ -107,17 +106,19 @@ def _copies(composer: Composer, cfg: Config) -> dict[Path, bytes]:
         inputs[Path(template.name)] = template.read_bytes()
     if deepspeed := cfg.parallelism.deepspeed_config:
         inputs[Path("deepspeed.json")] = Path(deepspeed).read_bytes()
+    if cfg.cluster.lists_hosts and cfg.cluster.hostfile:
+        inputs[Path("hostfile")] = Path(cfg.cluster.hostfile).read_bytes()
     folders = {"code": provenance.source(), "inputs": inputs}
     return {folder / name: contents for folder, files in folders.items() for name, contents in files.items()}
 
 
-def launch_record(cfg: Config, variables: Mapping[str, str]) -> dict[str, Any]:
+def launch_record(cfg: Config, variables: Mapping[str, str], hosts: list[str]) -> dict[str, Any]:
     """What the manifest says about the first launch, and about each resume."""
     return {
         "time": now(),
         "command": sys.argv,
         "working_folder": str(Path.cwd()),
-        "hosts": [socket.gethostname()],
+        "hosts": hosts,
         "packages": provenance.packages(),
         "environment": in_force(cfg, variables),
     }
@@ -132,11 +133,13 @@ def prepared_record(cfg: Config, data: PreparedData, weights: Path | None, copy:
     }
 
 
-def attempt(run: RunFolder, data: PreparedData, lock: int, recorded: Mapping[str, str] | None = None) -> Outcome:
-    """Every launch ends here: a plain run, a job of a sweep, and a resume."""
+def train(
+    run: RunFolder, data: PreparedData, fleet: Fleet, lock: Lock, recorded: Mapping[str, str] | None = None
+) -> Outcome:
     cfg = run.config()
     with logged_to(run.logs / "launcher.log"):
         ranks = f"{cfg.world_size} {cfg.hardware.device} rank{'s' * (cfg.world_size > 1)}"
+        ranks += f" of {cfg.cluster.nodes} nodes" * cfg.cluster.spans_nodes
         title = f"{cfg.experiment} {run.path.name}" + (f" ({cfg.run_name})" if cfg.run_name else "")
         kind = "Rehearsing" if cfg.rehearse else "Training"
         log.info("%s %s on %s, %s engine, %s.", kind, title, ranks, cfg.parallelism.engine, cfg.train.precision)
@@ -144,7 +147,7 @@ def attempt(run: RunFolder, data: PreparedData, lock: int, recorded: Mapping[str
         describe(cfg, data)
         if cfg.optim.warmup >= known(cfg.optim.schedule_steps):
             log.warning("The warm-up of %g steps outlasts the schedule, so the rate never peaks.", cfg.optim.warmup)
-        return Attempt(run, ENTRY_POINT, environment(cfg, recorded), lock).launch()
+        return start(run, fleet, lock, recorded)
 
 
 def describe(cfg: Config, data: PreparedData) -> None:

@@ -4,6 +4,7 @@ import io
 import logging
 import os
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from keyword import iskeyword
 
@@ -29,11 +30,20 @@ COMMANDS = {
     "tokenize": "FILES: write text as Megatron .bin/.idx",
     "import": "[--out FILE] -- LAUNCH LINE: turn an existing command into a recipe",
 }
-NEED_TORCH = ("plan", "prepare", "verify", "export")
+NEED_TORCH = ("plan", "doctor", "prepare", "verify", "export")
 
 
 def main(argv: list[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
+    def command() -> int:
+        name, arguments = _choose(sys.argv[1:] if argv is None else argv)
+        if name not in NEED_TORCH:
+            _hide_torch()
+        return import_module(f"manyhead.commands.{name}{'_' * iskeyword(name)}").main(arguments)
+
+    return guarded(command)
+
+
+def guarded(command: Callable[[], int]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     if not sys.stderr.isatty():
@@ -41,10 +51,7 @@ def main(argv: list[str] | None = None) -> int:
     show_messages()
     raise_on_signals()
     try:
-        command, arguments = _choose(argv)
-        if command not in NEED_TORCH:
-            _hide_torch()
-        return import_module(f"manyhead.commands.{command}{'_' * iskeyword(command)}").main(arguments)
+        return command()
     except Refusal as refusal:
         say(f"Refused: {refusal}", sys.stderr)
         return 2

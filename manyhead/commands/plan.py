@@ -13,8 +13,8 @@ from omegaconf import OmegaConf
 
 from manyhead.commands.arguments import Parser
 from manyhead.commands.checking import input_problems, refuse_with
-from manyhead.commands.job import ENTRY_POINT
 from manyhead.conf.checks import config_problems, input_settings_problems
+from manyhead.conf.cluster import Cluster
 from manyhead.conf.compose import Composer, Composition
 from manyhead.conf.errors import Refusal, refuse_any
 from manyhead.conf.hydra_app import PRIMARY
@@ -22,12 +22,16 @@ from manyhead.conf.layout import Parallelism
 from manyhead.conf.layout_checks import ADVICE
 from manyhead.conf.overrides import quoted
 from manyhead.conf.rehearsal import widen_for_devices
-from manyhead.conf.schema import HUB_DATASET, Cluster, Config, known
-from manyhead.launchers.attempt import agent_command
+from manyhead.conf.schema import HUB_DATASET, Config, known
 from manyhead.launchers.console import say
-from manyhead.launchers.environment import LOOPBACK, environment, in_force
+from manyhead.launchers.environment import environment, in_force
+from manyhead.launchers.handover import batch_script, slurm_problems
 from manyhead.launchers.machine import fit_to_machine
+from manyhead.launchers.node import agent_command
+from manyhead.launchers.placement import place
+from manyhead.launchers.sizing import size_cluster
 from manyhead.launchers.vendor import missing_scripts
+from manyhead.records.run_folder import RunFolder
 from manyhead.trainers.accelerator import GIB
 from manyhead.trainers.data.notes import describe_sample
 from manyhead.trainers.data.peek import peek
@@ -109,7 +113,10 @@ class Planner:
 
     def _size_cluster(self) -> None:
         cfg, cluster = self.cfg, self.cfg.cluster
-        if cluster.nodes > 1 or self.composition.command_line.gives("cluster.nodes"):
+        if cluster.lists_hosts:
+            refuse_any(size_cluster(cfg, place(replace(cluster, ssh=True))))
+        refuse_any(slurm_problems(cfg))
+        if cluster.spans_nodes or cluster.lists_hosts or self.composition.command_line.gives("cluster.nodes"):
             cluster.devices = cluster.devices or cfg.hardware.devices
         elif cfg.made_for and not cluster.devices:
             on_a_node = cfg.hardware.devices or cfg.made_for
@@ -173,11 +180,11 @@ class Planner:
     def _launch(self, refused_here: list[str]) -> Launch:
         cfg = self.cfg
         variables = in_force(cfg, environment(replace(cfg, hardware=replace(cfg.hardware, scripts=[]))))
-        if cfg.cluster.nodes > 1:
-            between_nodes = {name: value for name, value in variables.items() if value != LOOPBACK}
-            return Launch(between_nodes, None, self.needed, refused_here)
-        command = agent_command(Path(cfg.output_root, cfg.experiment, "vN"), 1, ENTRY_POINT)
-        return Launch(variables, command, self.needed, refused_here)
+        run = RunFolder(Path(cfg.output_root, cfg.experiment, "vN"))
+        script = batch_script(cfg, run) if cfg.cluster.kind == "slurm" else None
+        if cfg.cluster.spans_nodes and cfg.cluster.kind in ("auto", "local") and not cfg.cluster.lists_hosts:
+            refused_here = [*refused_here, f"It needs {cfg.cluster.nodes} nodes. Give cluster=hostfile, env or slurm."]
+        return Launch(variables, agent_command(run), script, self.needed, refused_here)
 
 
 def _limits(cfg: Config, model: Anatomy) -> Iterator[str]:

@@ -9,16 +9,21 @@ from typing import Any
 
 from manyhead.commands.arguments import Parser
 from manyhead.commands.checking import check, derive, refuse_with, template_file
-from manyhead.commands.job import attempt, launch_record, prepared_record
+from manyhead.commands.job import launch_record, prepared_record, train
+from manyhead.commands.launching import check_hosts, together
 from manyhead.conf.compose import Composer, Composition
 from manyhead.conf.errors import Refusal, refuse_any
 from manyhead.conf.frozen import Values, is_within, leaves, lookup, to_values
-from manyhead.conf.layout_checks import default_micro_batch
+from manyhead.conf.layout_checks import largest_micro_batch
 from manyhead.conf.overrides import quoted, split
 from manyhead.conf.schema import Config, known
-from manyhead.launchers.attempt import command_name
-from manyhead.launchers.console import say
+from manyhead.launchers.console import command_name, logged_to, say
 from manyhead.launchers.environment import environment, names_a_place
+from manyhead.launchers.fleet import Fleet
+from manyhead.launchers.supervisor import Outcome
+from manyhead.launchers.training import files_to_read
+from manyhead.records.checksums import checksums
+from manyhead.records.queue import queue_state
 from manyhead.records.run_folder import RunFolder
 from manyhead.records.status import Status
 from manyhead.trainers.data.prepared import PreparedData
@@ -27,7 +32,7 @@ log = logging.getLogger(__name__)
 
 # Steps were taken under these, so they cannot change. data.path may, if the samples stay the same.
 FIXED = (
-    *("experiment", "output_root", "rehearse", "rehearse_on", "checkpoint.dir", "model"),
+    *("experiment", "output_root", "run_id", "rehearse", "rehearse_on", "checkpoint.dir", "model"),
     *("train.seed", "train.seq_len", "train.global_batch"),
     *("optim.schedule", "optim.schedule_steps", "optim.warmup", "optim.decay_fraction"),
 )
@@ -39,39 +44,71 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--step", type=int, metavar="N", help="go back to this checkpoint; later ones are set aside")
     parser.add_overrides()
     arguments = parser.read(argv)
-    run, overrides = RunFolder.open(arguments.folder), quoted(arguments.overrides)
+    run, composer = RunFolder.open(arguments.folder), Composer(arguments.config_dir)
+    if _has_finished(run, arguments.overrides, arguments.step):
+        say(f"This run has finished. To train on, add train.steps=N above {run.config().train.steps}.\n{run.path}")
+        return 0
 
+    def lead(fleet: Fleet) -> int:
+        outcome = continue_run(run, composer, arguments.overrides, fleet, arguments.step)
+        say(str(run.path))
+        return outcome.exit_code
+
+    return together(_amended(run, composer, arguments.overrides).cfg, lead)
+
+
+def continue_run(
+    run: RunFolder, composer: Composer, overrides: list[str], fleet: Fleet, step: int | None = None
+) -> Outcome:
+    """`overrides` are as typed. `step` is a checkpoint to go back to."""
     with run.locked() as lock:
+        if (
+            (status := Status.read(run)).job_id
+            and not status.has_ended
+            and queue_state(status.job_id) not in (None, "UNKNOWN")
+        ):
+            raise Refusal(f"{run.path} is in Slurm's queue, as job {status.job_id}. Use `stop` first.")
         run.own_checkpoints()
-        before, step = run.config(), run.checkpoints.choose(arguments.step)
-        if Status.read(run).state == "finished" and not overrides and step == before.train.steps:
-            say(f"This run has finished. To train on, add train.steps=N above {before.train.steps}.\n{run.path}")
-            return 0
-
-        composition = _amended(run, Composer(arguments.config_dir), overrides)
-        cfg, manifest = composition.cfg, run.manifest()
+        before, manifest, composition = run.config(), run.manifest(), _amended(run, composer, overrides)
+        cfg = composition.cfg
+        with logged_to(run.logs / "launcher.log"):
+            checksummer = checksums if fleet.placement.way == "sbatch" else fleet.muster(cfg).checksums
+            if step is None:
+                step = run.checkpoints.pass_over_damaged(checksummer)
+            else:
+                run.checkpoints.choose(step, checksummer)
         data, weights = _same_inputs(run, composition, needs_weights=not step)
         refuse_any(_checkpoint_problems(run, composition, step))
 
         recorded, number = _recorded(manifest, before, composition), len(manifest["resumes"]) + 1
-        resume = {"step": step, "overrides": arguments.overrides, "changes": _changes(to_values(before), cfg)}
-        manifest["resumes"].append(resume | launch_record(cfg, environment(cfg, recorded)))
         manifest["prepared"] = prepared_record(cfg, data, weights, copy := f"deepspeed_{number}.json")
-        if cfg.parallelism.deepspeed_config:
-            shutil.copyfile(cfg.parallelism.deepspeed_config, run.inputs / copy)
+        hosts = check_hosts(cfg, fleet, files_to_read(manifest["prepared"]))
+        resume = {"step": step, "overrides": overrides, "changes": _changes(to_values(before), cfg)}
+        manifest["resumes"].append(resume | launch_record(cfg, environment(cfg, recorded), hosts))
+        try:
+            if cfg.parallelism.deepspeed_config:
+                shutil.copyfile(cfg.parallelism.deepspeed_config, run.inputs / copy)
+            run.write_manifest(manifest)
+        except OSError as error:
+            raise Refusal(f"Cannot write to {run.path}: {error.strerror}. Make room, and resume again.") from error
         run.checkpoints.set_aside_after(step, f"abandoned_{number}")
-        run.write_manifest(manifest)
         if run.model.exists() and step < known(cfg.train.steps):  # it would pass for the final weights
             run.model.rename(run.path / f"model_step_{before.train.steps}_{number}")
 
         log.info("Resuming after step %d." if step else "There is no checkpoint, so this starts after step %d.", step)
-        outcome = attempt(run, data, lock, recorded)
-    say(str(run.path))
-    return outcome.exit_code
+        return train(run, data, fleet, lock, recorded)
 
 
-def _amended(run: RunFolder, composer: Composer, overrides: list[str]) -> Composition:
-    before, values = run.config(), run.values()
+def _has_finished(run: RunFolder, overrides: list[str], step: int | None) -> bool:
+    steps = run.config().train.steps
+    return Status.read(run).state == "finished" and not overrides and run.checkpoints.choose(step) == steps
+
+
+def _amended(run: RunFolder, composer: Composer, typed: list[str]) -> Composition:
+    before, values, overrides = run.config(), run.values(), quoted(typed)
+    if before.cluster.hostfile and not Path(before.cluster.hostfile).exists() and (run.inputs / "hostfile").exists():
+        values["cluster"]["hostfile"] = str(run.inputs / "hostfile")
+    values["cluster"]["detach"] = False  # it holds for one launch
     if copy := run.manifest()["prepared"]["deepspeed_config"]:
         values["parallelism"]["deepspeed_config"] = str(run.inputs / copy)
     if (template := template_file(before)) and (run.inputs / template.name).exists():
@@ -92,20 +129,17 @@ def _amended(run: RunFolder, composer: Composer, overrides: list[str]) -> Compos
     if before.export.dtype == before.train.precision and not given("export.dtype"):
         cfg.export.dtype = None
     micro_batch = cfg.train.micro_batch
-    if cfg.parallelism != before.parallelism or cfg.cluster.devices != before.cluster.devices:
+    if given("cluster.hostfile") or given("cluster.hosts"):
+        cfg.cluster.kind = cfg.cluster.kind if given("cluster.kind") else "hostfile"
+    sizes = [(each.parallelism, each.cluster.nodes, each.cluster.devices) for each in (cfg, before)]
+    if sizes[0] != sizes[1]:
         cfg.train.micro_batch = micro_batch if given("train.micro_batch") else None
         cfg.data.pack = cfg.data.pack if given("data.pack") or not before.data.pack else None
     check(composition, is_new=False)
     if cfg.train.micro_batch is None:
-        cfg.train.micro_batch = _largest_micro_batch(cfg, known(before.train.micro_batch))
+        cfg.train.micro_batch = largest_micro_batch(cfg, known(before.train.micro_batch))
     derive(composition)
     return composition
-
-
-def _largest_micro_batch(cfg: Config, limit: int) -> int:
-    """The largest that divides a rank's share, and is no larger than what is known to fit in memory."""
-    share = default_micro_batch(cfg)
-    return max(size for size in range(1, limit + 1) if share % size == 0)
 
 
 def _fixed_problems(run: RunFolder, before: Config, composition: Composition) -> Iterator[str]:

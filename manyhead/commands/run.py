@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 from importlib.metadata import version
+from typing import Any
 
 import yaml
 from hydra.errors import HydraException
@@ -13,7 +14,9 @@ from hydra.errors import HydraException
 from manyhead.commands.arguments import Parser
 from manyhead.commands.checking import check
 from manyhead.commands.job import Job
+from manyhead.commands.launching import together
 from manyhead.commands.main import COMMANDS
+from manyhead.commands.rerun import derive_run_id, earlier_version, rerun
 from manyhead.commands.sweep import sweep
 from manyhead.conf.compose import Composer, Composition
 from manyhead.conf.errors import Refusal, did_you_mean, refuse_any
@@ -21,8 +24,8 @@ from manyhead.conf.frozen import is_within, leaves, lookup, to_values
 from manyhead.conf.hydra_app import PRIMARY
 from manyhead.conf.layers import GROUPS
 from manyhead.conf.overrides import quoted
-from manyhead.launchers.attempt import command_name
-from manyhead.launchers.console import say
+from manyhead.launchers.console import command_name, say
+from manyhead.launchers.fleet import Fleet
 
 EXAMPLES = {
     "": "train the quickstart",
@@ -60,19 +63,32 @@ def main(argv: list[str]) -> int:
     composition = composer.compose(overrides)
     if composition.choices["sweep"] or any(override.startswith(("hydra.sw", "hydra/sw")) for override in overrides):
         raise Refusal("The sweep's settings have no effect on one run. Add -m.")
+    cfg, asked = composition.cfg, to_values(composition.cfg)
+    derive_run_id(cfg)
     try:
         check(composition)
     except Refusal as refusal:
         raise _with_context(refusal, composition, arguments) from refusal
-    outcome = Job.prepare(composer, composition).launch()
-    say(str(outcome.run.path))
-    return outcome.exit_code
+
+    def lead(fleet: Fleet) -> int:
+        with earlier_version(cfg, asked) as run:
+            if run:
+                outcome = rerun(run, cfg, composer, fleet)
+            else:
+                notes: dict[str, Any] = {"run_id": cfg.run_id, "asked": asked} if cfg.run_id else {}
+                outcome = Job.prepare(composer, composition).launch(fleet, **notes)
+        say(str(outcome.run.path))
+        return outcome.exit_code
+
+    return together(cfg, lead)
 
 
 def _with_context(refusal: Refusal, composition: Composition, arguments: argparse.Namespace) -> Refusal:
     """A valid config of a cluster's recipe that cannot start here: say what it is, and what can be done here."""
     cfg, layout = composition.cfg, composition.cfg.parallelism
     if composition.problems or cfg.rehearse or not (cfg.made_for or composition.choices["hardware"] not in LAPTOP):
+        return refusal
+    if not cfg.cluster.devices:  # the hosts are at fault
         return refusal
     choices = " ".join(f"{group}={option}" for group, option in composition.choices.items() if option)
     degrees = ", ".join(f"{name} {getattr(layout, name)}" for name in ("tp", "pp", "cp", "ep", "zero"))

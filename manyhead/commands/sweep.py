@@ -18,6 +18,8 @@ from manyhead.conf.compose import Composer
 from manyhead.conf.errors import Refusal, refuse_any
 from manyhead.conf.hydra_app import PRIMARY
 from manyhead.launchers.console import number, say
+from manyhead.launchers.fleet import Fleet
+from manyhead.launchers.placement import place
 from manyhead.launchers.signals import Stopped
 from manyhead.records.files import write_json
 from manyhead.records.run_folder import FORMAT_VERSION, claim
@@ -72,8 +74,10 @@ class Sweep:
         index = HydraConfig.get().job.num
         record = self.records[index]
         log.info("\nJob %d of %d: %s", index + 1, len(self.jobs), self._label(record))
+        cfg = self.jobs[index].composition.cfg
         try:
-            outcome = self.jobs[index].launch(sweep=str(self.folder), overrides=record["overrides"])
+            with Fleet(cfg, place(cfg.cluster)) as fleet:
+                outcome = self.jobs[index].launch(fleet, sweep=str(self.folder), overrides=record["overrides"])
         except Refusal as refusal:
             log.error("Refused: %s", refusal)
             record |= {"state": "refused", "cause": str(refusal)}

@@ -9,6 +9,7 @@ from dataclasses import replace
 from manyhead.commands.arguments import Parser
 from manyhead.commands.checking import check
 from manyhead.commands.job import Job
+from manyhead.commands.launching import together
 from manyhead.conf.compose import Composer
 from manyhead.conf.errors import refuse_any
 from manyhead.conf.frozen import lookup, to_values
@@ -16,7 +17,7 @@ from manyhead.conf.layout import Parallelism
 from manyhead.conf.overrides import quoted
 from manyhead.conf.schema import Checkpoint, Config, Tracker
 from manyhead.launchers.console import say
-from manyhead.launchers.machine import fit_to_machine
+from manyhead.launchers.fleet import Fleet
 from manyhead.records.run_folder import RunFolder
 
 TOLERANCE, FLOOR = 1e-5, 1e-8  # ‖a − b‖ ≤ TOLERANCE·‖b‖ + FLOOR
@@ -48,12 +49,15 @@ def main(argv: list[str]) -> int:
         if key != "experiment" and lookup(asked, key) != lookup(to_values(cfg), key)
     )
     check(composition)
-    job = Job.prepare(composer, composition)
-    _remove_randomness(cfg)
+    return together(cfg, lambda fleet: _compare(Job.prepare(composer, composition), fleet))
 
+
+def _compare(job: Job, fleet: Fleet) -> int:
+    composition, cfg = job.composition, job.composition.cfg
+    _remove_randomness(cfg)
     runs = []
     for side in (job, replace(job, composition=replace(composition, cfg=_in_one_process(cfg)))):
-        outcome = side.launch()
+        outcome = side.launch(fleet)
         if outcome.exit_code or outcome.signal:
             return outcome.exit_code or 128 + (outcome.signal or 0)
         runs.append(outcome.run)
@@ -62,7 +66,7 @@ def main(argv: list[str]) -> int:
 
 def _make_comparable(cfg: Config, steps: int) -> None:
     """With no momentum and no clipping, the first moment in each step's checkpoint is that step's gradient."""
-    cfg.experiment = f"{cfg.experiment}_verify"
+    cfg.experiment, cfg.run_id, cfg.cluster.detach = f"{cfg.experiment}_verify", None, False
     cfg.train = replace(cfg.train, steps=steps, epochs=None, precision="fp32")
     lr, eps = min(cfg.optim.lr, 1e-3), max(cfg.optim.eps, 1e-5)
     cfg.optim = replace(cfg.optim, lr=lr, eps=eps, schedule="constant", warmup=0, betas=(0, 0.95), clip=None)
@@ -81,9 +85,8 @@ def _remove_randomness(cfg: Config) -> None:
 def _in_one_process(cfg: Config) -> Config:
     plain = deepcopy(cfg)
     plain.parallelism, plain.data.pack = Parallelism(), False
-    plain.cluster = replace(plain.cluster, nodes=1, devices=1, threads=None)
+    plain.cluster = replace(plain.cluster, nodes=1, devices=1, min_nodes=None)
     plain.train = replace(plain.train, micro_batch=1, recompute="none", recompute_layers=None, offload_attention=False)
-    refuse_any(fit_to_machine(plain))
     return plain
 
 

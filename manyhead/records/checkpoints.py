@@ -1,14 +1,21 @@
 """The checkpoints/ folder. A `step_<N>` in it is always whole: it gets that name last, and loses it first."""
 
+import logging
 import re
 import shutil
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from manyhead.conf.errors import Refusal
+from manyhead.records.checksums import Checksum, Checksummer, checksums
 from manyhead.records.files import read_json, sync, write_json
 
+log = logging.getLogger(__name__)
+
 FORMAT_VERSION = 1
+CHECKSUMS = "checksums.json"
+_found_whole: set[object] = set()  # reading terabytes twice would double the time of a resume
 
 
 @dataclass
@@ -35,12 +42,18 @@ class Checkpoints:
         """0 where there is none."""
         return max(self.steps(), default=0)
 
-    def choose(self, step: int | None) -> int:
-        """The step that a person asked for, or else the latest."""
+    def choose(self, step: int | None, checksummer: Checksummer = checksums) -> int:
+        """The step that a person asked for, or else the latest that is whole. It changes nothing."""
         if step is not None and step not in self.steps():
             kept = ", ".join(map(str, self.steps())) or "none"
             raise Refusal(f"There is no checkpoint of step {step} in {self.root}. Choose --step from {kept}.")
-        return step or self.latest()
+        for candidate in [step] if step else reversed(self.steps()):
+            if not (damage := self.damage(candidate, checksummer)):
+                return candidate
+            if step:
+                raise Refusal(f"The checkpoint of step {step} is damaged: {damage}. Choose another --step.")
+            log.warning("The checkpoint of step %d is damaged: %s. It is passed over.", candidate, damage)
+        return 0
 
     def whole(self, step: int) -> Path:
         return self.root / f"step_{step}"
@@ -54,12 +67,51 @@ class Checkpoints:
             raise Refusal(f"{self.whole(step)} was written by a newer manyhead. Upgrade to open it.")
         return Progress(**record)
 
-    def commit(self, progress: Progress) -> None:
+    def commit(self, progress: Progress, known: Mapping[str, Checksum]) -> None:
+        """`known` holds the checksums that the ranks took of their own files."""
         partial = self.partial(progress.step)
         write_json(partial / "progress.json", {"format_version": FORMAT_VERSION, **asdict(progress)})
+        others = [file for file in partial.iterdir() if file.name not in known]
+        write_json(
+            partial / CHECKSUMS, {**known, **{f.name: c for f, c in zip(others, checksums(others), strict=True)}}
+        )
         sync(partial)
         partial.rename(self.whole(progress.step))
         sync(self.root)
+
+    def size(self, folder: Path) -> int:
+        return sum(file.stat().st_size for file in folder.glob("*"))
+
+    def damage(self, step: int, checksummer: Checksummer = checksums) -> str | None:
+        """What is wrong with a checkpoint. A disk that cannot be read now says nothing about it, and raises."""
+        folder = self.whole(step)
+        try:
+            expected = {folder / name: [size, crc] for name, (size, crc) in read_json(folder / CHECKSUMS).items()}
+            stats = {file: file.stat() for file in expected}
+        except FileNotFoundError as error:
+            return f"{Path(error.filename).name} is missing"
+        except (ValueError, TypeError, AttributeError):
+            return f"{CHECKSUMS} is unreadable"
+        for file, stat in stats.items():
+            if stat.st_size != expected[file][0]:
+                return f"{file.name} has {stat.st_size:,} of its {expected[file][0]:,} bytes"
+        state = tuple((file, stat.st_ctime_ns, *expected[file]) for file, stat in stats.items())
+        if state not in _found_whole:
+            for file, found in zip(expected, checksummer(list(expected)), strict=True):
+                if found != expected[file]:
+                    return f"{file.name} was altered"
+            _found_whole.add(state)
+        return None
+
+    def pass_over_damaged(self, checksummer: Checksummer = checksums) -> int:
+        """Renames the latest checkpoints until one is whole, and returns its step. Nothing is deleted."""
+        while (step := self.latest()) and (damage := self.damage(step, checksummer)):
+            aside = self.root / f"damaged_{len(list(self.root.glob('damaged_*'))) + 1}_step_{step}"
+            self.whole(step).rename(aside)
+            log.warning(
+                "The checkpoint of step %d is damaged: %s. It is passed over, and is now %s.", step, damage, aside
+            )
+        return step
 
     def prune(self, keep: int, keep_every: int | None) -> None:
         for step in self.steps()[:-keep]:
@@ -74,4 +126,5 @@ class Checkpoints:
 
     def clear_partial(self) -> None:
         for leftover in self.root.glob(".partial_*"):
+            log.warning("The unfinished checkpoint of step %s is removed.", leftover.name.removeprefix(".partial_"))
             shutil.rmtree(leftover)

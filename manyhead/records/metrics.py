@@ -34,7 +34,7 @@ class Metrics:
             return
         with self.path.open("rb") as file:
             file.seek(self.offset)
-            while (line := file.readline()).endswith(b"\n"):
+            while _is_whole(line := file.readline()):
                 self.offset += len(line)
                 yield json.loads(line)
 
@@ -42,8 +42,13 @@ class Metrics:
         """Move the rows after `step`, which will be trained again, and a torn one to another file."""
         with self.path.open("ab+") as file:
             file.seek(0)
-            kept = takewhile(lambda line: line.endswith(b"\n") and json.loads(line)["step"] <= step, file)
+            kept = takewhile(lambda line: _is_whole(line) and json.loads(line)["step"] <= step, file)
             self.offset = file.seek(sum(map(len, kept)))
             if later := file.read():
                 discarded.write_bytes(later)
                 file.truncate(self.offset)
+
+
+def _is_whole(line: bytes) -> bool:
+    """NFS, and a disk after a crash, can show zeros where a write has not arrived."""
+    return line.endswith(b"\n") and b"\0" not in line

@@ -1,28 +1,68 @@
 """Where a run came from: its source, its packages and its small inputs."""
 
+import hashlib
 import os
 import platform
 import shutil
 import subprocess
-from collections.abc import Iterable
+import uuid
+from collections.abc import Iterable, Mapping
 from functools import cache
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
+from manyhead.records.files import write_files
+
 PACKAGE = Path(__file__).parents[1]
 SMALL_BYTES = 4 * 2**20  # for all of a run's data together
+MAIN = b'''"""`python FOLDER MODULE [ARGUMENTS]` calls a module's `main`, with the source in this folder."""
+
+import sys
+from importlib import import_module
+
+raise SystemExit(import_module(sys.argv[1]).main(*sys.argv[2:]))
+'''
 
 
 @cache
 def source() -> dict[Path, bytes]:
     """The files of code/, which the agent runs. They are read once, so an edit reaches no later job of a sweep."""
-    files = {Path("__main__.py"): b"from manyhead.launchers.agent import main\n\nmain()\n"}
+    files = {Path("__main__.py"): MAIN}
     for folder, subfolders, names in os.walk(PACKAGE, followlinks=True):
         subfolders[:] = [name for name in subfolders if name != "__pycache__" and not name.startswith(".")]
         paths = (Path(folder, name) for name in names if name != "site.yaml" and not name.startswith("."))
         files |= {path.relative_to(PACKAGE.parent): path.read_bytes() for path in paths}
     return files
+
+
+def digest(files: Mapping[Path, bytes]) -> str:
+    summary = hashlib.sha256()
+    for name in sorted(files):
+        summary.update(os.fsencode(name) + b"\0" + hashlib.sha256(files[name]).digest())
+    return summary.hexdigest()[:16]
+
+
+def source_digest() -> str:
+    return digest(source())
+
+
+def folder_digest(folder: Path) -> str:
+    files = (path for path in folder.rglob("*") if "__pycache__" not in path.parts and path.is_file())
+    return digest({path.relative_to(folder): path.read_bytes() for path in files})
+
+
+def shared_source(output_root: Path) -> Path:
+    """A copy of the source for other hosts to run, which no later edit of the checkout reaches."""
+    folder = output_root / ".cache" / "code" / source_digest()
+    if not folder.exists():
+        partial = folder.with_name(f".{uuid.uuid4().hex}")
+        write_files(partial, source())
+        try:
+            partial.rename(folder)
+        except OSError:  # another launch was quicker
+            shutil.rmtree(partial)
+    return folder
 
 
 @cache

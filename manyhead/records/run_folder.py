@@ -1,11 +1,7 @@
 """outputs/<experiment>/v<N>/: where each record lives, and how a version is claimed."""
 
-import errno
-import fcntl
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -18,6 +14,7 @@ from manyhead.conf.frozen import Values, assign, from_values
 from manyhead.conf.schema import Config
 from manyhead.records.checkpoints import Checkpoints
 from manyhead.records.files import read_json, write_json
+from manyhead.records.lock import Lock
 from manyhead.records.metrics import Metrics
 
 FORMAT_VERSION = 1
@@ -84,7 +81,7 @@ class RunFolder:
 
     @property
     def stop_request(self) -> Path:
-        """While this file exists, the workers save at the end of their step and stop."""
+        """`stop` makes this file, and the launcher watches for it. If it holds `now`, nothing is saved."""
         return self.path / ".stop"
 
     @property
@@ -101,11 +98,23 @@ class RunFolder:
     def rank_log(self, attempt: int, rank: int) -> Path:
         return self.attempt_logs(attempt) / f"rank_{rank}.log"
 
+    def agent_log(self, attempt: int, node: int) -> Path:
+        return self.attempt_logs(attempt) / f"agent_{node}.log"
+
     def manifest(self) -> dict[str, Any]:
         return self._read("manifest.json", read_json)
 
     def write_manifest(self, manifest: dict[str, Any]) -> None:
         write_json(self.path / "manifest.json", {"format_version": FORMAT_VERSION, **manifest})
+
+    def note_change(self, step: int, changes: dict[str, Any], **notes: Any) -> None:
+        """Records, as a resume, that the supervisor has gone on from `step` with other settings."""
+        manifest = self.manifest()
+        latest = [manifest, *manifest["resumes"]][-1]
+        launch = {key: latest[key] for key in ("command", "working_folder", "hosts", "packages", "environment")}
+        overrides = [f"{key}={value}" for key, value in changes.items()]
+        manifest["resumes"].append({"step": step, "overrides": overrides, "changes": changes, **launch, **notes})
+        self.write_manifest(manifest)
 
     def values(self) -> Values:
         """config.yaml, which never changes, with what each resume changed since."""
@@ -143,26 +152,11 @@ class RunFolder:
         for folder in (self.checkpoints.root.resolve(), self.path):  # the first may be on another disk
             shutil.rmtree(folder, ignore_errors=True)
 
-    @contextmanager
-    def locked(self) -> Iterator[int]:
-        """Yields the lock's descriptor. It is released when the last process that holds it ends, however it ends."""
-        with (self.path / ".lock").open("a") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise Refusal(f"{self.path} is still running. Stop it first, or wait for it to end.") from None
-            except OSError as error:
-                if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):  # Lustre without `flock`
-                    raise
-            yield lock.fileno()
+    def locked(self) -> Lock:
+        return Lock(self.path)
 
     def is_running(self) -> bool:
-        try:
-            with (self.path / ".lock").open() as lock:
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
-        return False
+        return Lock(self.path).is_held()
 
     def _read(self, name: str, reader: Any) -> Any:
         try:

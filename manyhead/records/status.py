@@ -1,13 +1,14 @@
-"""status.json. The launcher is its only writer."""
+"""status.json. Whoever holds the run's lock is its only writer."""
 
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal
 
 from manyhead.records.files import read_json, write_json
+from manyhead.records.queue import queue_state
 from manyhead.records.run_folder import RunFolder
 
-State = Literal["running", "finished", "failed", "stopped"]
+State = Literal["queued", "running", "finished", "failed", "stopped"]
 
 
 def now() -> str:
@@ -18,8 +19,13 @@ def now() -> str:
 class Status:
     state: State = "running"
     step: int = 0
+    exit_code: int | None = None  # of the launcher, once it has ended
+    goodput: float | None = None  # the share of the attempts' wall time that went into steps that were kept
+    job_id: str | None = None  # of the batch job that manyhead submitted
+    launcher: dict[str, Any] | None = None  # its host and pid
     attempts: list[dict[str, Any]] = field(default_factory=list)
     workers: list[dict[str, Any]] = field(default_factory=list)  # of the latest attempt
+    slow_ranks: list[dict[str, Any]] = field(default_factory=list)  # the same
     failures: list[dict[str, Any]] = field(default_factory=list)
 
     @classmethod
@@ -30,34 +36,46 @@ class Status:
     @classmethod
     def current(cls, run: RunFolder) -> "Status":
         """As a person should see it: a run whose launcher is gone has failed, whatever the file says."""
-        if (status := cls.read(run)).state == "running" and not run.is_running():
-            status = cls.read(run)  # it may just have ended
-            if status.state == "running":
-                status.lose_launcher()
+        if (status := cls.read(run)).has_ended or run.is_running():
+            return status
+        in_queue = status.job_id and queue_state(status.job_id)
+        if (status := cls.read(run)).has_ended or run.is_running():  # it may just have moved on
+            return status
+        if in_queue and (in_queue != "UNKNOWN" or status.state == "queued"):
+            status.state = "queued"  # also after Slurm has preempted it
+        elif status.state == "queued":
+            status.fail(f"Slurm's job {status.job_id} ended before it started the run. See logs/slurm.log.")
+        else:
+            status.lose_launcher()
         return status
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state not in ("queued", "running")
 
     def write(self, run: RunFolder) -> None:
         write_json(run.path / "status.json", asdict(self))
 
     def begin_attempt(self, step: int) -> int:
         """Returns its number, from 1."""
-        if self.attempts and self.state == "running":
+        if self._open_attempt():
             self.lose_launcher()
-        self.state, self.step, self.workers = "running", step, []
+        self.state, self.step, self.exit_code, self.workers, self.slow_ranks = "running", step, None, [], []
         self.attempts.append({"attempt": len(self.attempts) + 1, "state": "running", "from_step": step, "start": now()})
         return len(self.attempts)
 
     def end_attempt(self, state: State) -> None:
         self.state = state
-        self.attempts[-1] |= {"state": state, "to_step": self.step, "end": now()}
+        if attempt := self._open_attempt():
+            attempt |= {"state": state, "to_step": self.step, "end": now()}
 
     def lose_launcher(self) -> None:
-        self.state = "failed"
-        if self.attempts:
-            self.fail("The launcher was killed, or its machine went down.")
+        self.fail("The launcher was killed, or its machine went down.")
 
-    def fail(self, cause: str, rank: int | None = None) -> None:
-        host = next((worker["host"] for worker in self.workers if worker["rank"] == rank), None)
+    def fail(self, cause: str, rank: int | None = None, host: str | None = None) -> None:
         failure = {"attempt": len(self.attempts), "step": self.step, "rank": rank, "host": host, "cause": cause}
         self.failures.append(failure)
         self.end_attempt("failed")
+
+    def _open_attempt(self) -> dict[str, Any] | None:
+        return self.attempts[-1] if self.attempts and self.attempts[-1]["state"] == "running" else None

@@ -49,7 +49,7 @@ def test_pruning_keeps_the_latest_and_the_milestones_and_a_partial_one_does_not_
     store = Checkpoints(tmp_path)
     for step in range(1, 12):
         store.partial(step).mkdir()
-        store.commit(Progress(step))
+        store.commit(Progress(step), {})
         store.prune(keep=2, keep_every=4)
     store.partial(12).mkdir()
     assert store.steps() == [4, 8, 10, 11]

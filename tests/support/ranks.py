@@ -9,7 +9,7 @@ from pathlib import Path
 import torch.multiprocessing
 
 from manyhead.conf.schema import Cluster, Config, Hardware
-from manyhead.launchers.agent import loopback_store
+from manyhead.launchers.agent import open_store
 from manyhead.trainers.world import join_world
 
 multiprocessing.set_forkserver_preload(["tests.support.training", "transformers.models.llama.modeling_llama"])
@@ -17,7 +17,7 @@ multiprocessing.set_forkserver_preload(["tests.support.training", "transformers.
 
 def on_ranks(size, function, *args, device="cpu"):
     """What `function(world, *args)` returns on rank 0. An error on any rank is raised here."""
-    store = loopback_store()
+    store = open_store()
     with tempfile.TemporaryDirectory() as scratch:
         result = Path(scratch, "result")
         arguments = (size, store.port, device, result, pickle.dumps((function, args)))

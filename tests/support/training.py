@@ -7,6 +7,7 @@ import numpy as np
 
 from manyhead.conf.frozen import assign, from_values
 from manyhead.records.checkpoints import Checkpoints
+from manyhead.records.pulse import Pulse
 from manyhead.trainers.checkpointer import SavedWeights
 from manyhead.trainers.data.sample import Sample
 from manyhead.trainers.loop import build_trainer
@@ -84,5 +85,5 @@ def _train_each(world, jobs):
     results = []
     for job in jobs:
         results.append(rows := [])
-        trainer_for(world, job).run(record=rows.append, stop_requested=lambda: False)
+        trainer_for(world, job).run(record=rows.append, pulse=Pulse())
     return results

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from manyhead.records.checkpoints import Checkpoints
+from manyhead.records.pulse import Pulse
 from tests.support.cli import MEASURED
 from tests.support.ranks import on_ranks
 from tests.support.reference import LLAMA, assert_same_curve, plain_loop, tiny_model, uneven_rows
@@ -19,7 +20,7 @@ SCHEDULE = {"train.steps": 6, "optim.schedule_steps": 6, "optim.schedule": "cosi
 def stop_after_every_step(world, job):
     rows = []
     for _ in range(job.settings["train.steps"]):
-        trainer_for(world, job).run(rows.append, stop_requested=lambda: world.rank == 1)
+        trainer_for(world, job).run(rows.append, Pulse(stop_requested=world.rank == 1))
     return rows
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from manyhead.conf.schema import Config
+from manyhead.trainers.world import TIMEOUT
 
 
 class WeightMesh:
@@ -69,4 +70,4 @@ def _group_along(dim: int, ranks: Tensor, purpose: str) -> dist.ProcessGroup:
 
 @cache  # every group costs threads and sockets for as long as the process lives
 def _own_group(world: object, groups: tuple[tuple[int, ...], ...], purpose: str) -> dist.ProcessGroup:
-    return dist.new_subgroups_by_enumeration([list(members) for members in groups], group_desc=purpose)[0]
+    return dist.new_subgroups_by_enumeration(list(map(list, groups)), TIMEOUT, group_desc=purpose)[0]

@@ -45,7 +45,7 @@ class Search:
 
     def _other_clusters(self) -> Iterator[Config]:
         """Fewer nodes can mend a batch that does not divide. On the CPU, more ranks would share the same memory."""
-        cfg, nodes, devices = self.given, self.given.cluster.nodes, known(self.given.cluster.devices)
+        cfg, nodes, devices = self.given, known(self.given.cluster.nodes), known(self.given.cluster.devices)
         on_a_node = cfg.hardware.devices or devices
         start = math.ceil(cfg.world_size / on_a_node)
         fewer = [] if self.works(cfg) else [(count, devices) for count in range(nodes - 1, 0, -1)[:FEWER_NODES]]

@@ -16,7 +16,8 @@ from manyhead.trainers.planning.memory import Capacity, Memory
 @dataclass(frozen=True)
 class Launch:
     environment: dict[str, str]
-    command: list[str] | None  # None for several nodes, which this version cannot launch
+    command: list[str]  # of each node's agent
+    batch_script: str | None
     needed: list[str]  # data, weights and downloads
     refused_here: list[str]  # what this machine lacks
 

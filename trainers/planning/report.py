@@ -47,7 +47,7 @@ def _model(plan: Plan) -> Iterator[str]:
 
 def _devices(plan: Plan) -> Iterator[str]:
     cfg, layout = plan.cfg, plan.cfg.parallelism
-    yield f"{cfg.world_size} = {_counted(cfg.cluster.nodes, 'node')} × {cfg.cluster.devices} {cfg.hardware.device}"
+    yield f"{cfg.world_size} = {_counted(cfg.cluster.nodes or 1, 'node')} × {cfg.cluster.devices} {cfg.hardware.device}"
     if plan.memory:
         degrees = {"pipeline": layout.pp, "data": cfg.data_parallel_size, "context": layout.cp, "tensor": layout.tp}
         mesh = " × ".join(f"{size} {name}" for name, size in degrees.items() if size > 1 or name == "data")
@@ -104,10 +104,8 @@ def _launch(plan: Plan) -> Iterator[str]:
     cfg, launch = plan.cfg, plan.launch
     yield from (f"source {shlex.quote(script)}" for script in cfg.hardware.scripts)
     yield from _wrapped([" ".join(f"{name}={shlex.quote(value)}" for name, value in launch.environment.items())])
-    if launch.command:
-        yield shlex.join(launch.command)
-    else:
-        yield f"There is no command for {cfg.cluster.nodes} nodes: this version launches on one node only."
+    yield shlex.join(launch.command) + f"  # on each of {cfg.cluster.nodes} nodes" * cfg.cluster.spans_nodes
+    yield from (line for line in (launch.batch_script or "").splitlines() if line.startswith("#SBATCH"))
 
 
 def _refused_here(problems: list[str]) -> Iterator[str]:
@@ -134,8 +132,6 @@ def _verdict(plan: Plan) -> Iterator[str]:
             yield f"{_size(each.memory.needed):>12}{_size(each.memory.host_peak):>12}   {' '.join(each.overrides)}"
     elif not plan.fits:
         yield "No layout near this one works and fits."
-    if plan.cfg.cluster.nodes > 1:
-        yield f"This version launches on one node only, and the run takes {plan.cfg.cluster.nodes}."
 
 
 def _titled(title: str, lines: Iterable[str]) -> Iterator[str]:

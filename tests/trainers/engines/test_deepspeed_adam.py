@@ -10,6 +10,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from manyhead.records.pulse import Pulse
 from tests.support.ranks import on_ranks
 from tests.support.reference import LLAMA, assert_same_curve, plain_loop, tiny_model, uneven_rows
 from tests.support.training import Job, in_steps, trainer_for
@@ -31,7 +32,7 @@ def train_as_on_an_accelerator(world, jobs, environment):
     with patch.object(start, "build_adam", build_adam):
         for job in jobs:
             results.append(rows := [])
-            (trainer := trainer_for(world, job)).run(record=rows.append, stop_requested=lambda: False)
+            (trainer := trainer_for(world, job)).run(record=rows.append, pulse=Pulse())
     return results, type(trainer.engine.adam).__name__, warnings
 
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from manyhead.records.pulse import Pulse
 from manyhead.trainers import loss
 from tests.support.ranks import on_ranks
 from tests.support.reference import (
@@ -138,7 +139,7 @@ def train_with_an_infinite_loss_in_step_2(world, jobs):
         trainer, extras = trainer_for(world, job), iter([0, 0, 0, 0, 0, torch.inf if world.rank else 0])
         loss.F.cross_entropy = lambda *args, extras=extras, **kwargs: cross_entropy(*args, **kwargs) + next(extras, 0)
         results.append(rows := [])
-        trainer.run(record=rows.append, stop_requested=lambda: False)
+        trainer.run(record=rows.append, pulse=Pulse())
     return results
 
 

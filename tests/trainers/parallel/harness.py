@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from manyhead.conf.layout_checks import layout_problems
+from manyhead.records.pulse import Pulse
 from tests.support.ranks import on_ranks
 from tests.support.reference import (
     LLAMA,
@@ -162,5 +163,5 @@ def _train(trainer):
         return update(lr, loss_scale)
 
     engine.update = note_and_update
-    trainer.run(record=lambda row: rows.append(row | {"gradients": dict(gradients)}), stop_requested=lambda: False)
+    trainer.run(record=lambda row: rows.append(row | {"gradients": dict(gradients)}), pulse=Pulse())
     return rows

@@ -4,6 +4,7 @@ from unittest.mock import patch
 
 import torch
 
+from manyhead.records.pulse import Pulse
 from manyhead.trainers.accelerator import Accelerator
 from manyhead.trainers.parallel import adam
 from tests.support.ranks import on_ranks
@@ -22,7 +23,7 @@ def final_states(world, jobs):
         patch.object(Accelerator, "fetch_from_host", autospec=True, side_effect=Accelerator.fetch_from_host) as fetch,
     ):
         for job in jobs:
-            (trainer := trainer_for(world, job)).run(record=lambda row: None, stop_requested=lambda: False)
+            (trainer := trainer_for(world, job)).run(record=lambda row: None, pulse=Pulse())
             states.append({name: tensor.full_tensor() for name, tensor in trainer.engine.state().items()})
     return states, [call.args[1].numel() for call in fetch.call_args_list]
 

@@ -1,0 +1,151 @@
+"""What a scheduler's variables say about the nodes that it has given to this command."""
+
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from manyhead.conf.errors import Refusal
+
+FAMILIES = "Slurm's variables, PET_NNODES, RANK with WORLD_SIZE, NODE_RANK with NNODES, or ARNOLD_WORKER_NUM"
+_LAST_STEP_ID = 0xFFFFFFF0  # above it are Slurm's batch and interactive steps, which run on one node
+
+
+@dataclass(frozen=True)
+class Allocation:
+    source: str  # the variable that counts the nodes
+    nodes: int
+    rank: int | None  # of this node. An elastic job gives none.
+    master: str | None = None
+    port: int | None = None
+    devices: int | None = None  # per node
+    job: str | None = None
+    c10d: bool = False
+    outside_step: bool = False  # Slurm has the nodes, but has started the command on one at most
+    env: dict[str, str] = field(default_factory=dict)
+
+
+def find_allocation(variables: Mapping[str, str] = os.environ) -> Allocation | None:
+    given = _Variables.of(variables)
+    allocation = _arnold(given) or _elastic(given) or _plain(given) or _slurm(given)
+    if allocation and allocation.rank is not None and allocation.rank >= allocation.nodes:
+        raise Refusal(
+            f"This node's rank is {allocation.rank}, but {allocation.source}={allocation.nodes} counts the nodes. "
+            "Ranks start at 0."
+        )
+    if allocation and (given.number("LOCAL_RANK") or given.number("SLURM_LOCALID")):
+        raise Refusal(
+            "This command was started more than once on this node, but it starts the workers itself. "
+            "Leave torchrun out, or give srun --ntasks-per-node=1."
+        )
+    return allocation
+
+
+def scheduler_job() -> str | None:
+    """Its id stays the same when the scheduler runs the command again. What a person types there is no rerun."""
+    given = _Variables.of(os.environ)
+    job = given.text("SLURM_JOB_ID", "SLURM_JOBID", "ARNOLD_TRIAL_ID", "PET_RDZV_ID")
+    return None if job == "none" or (sys.stdin and sys.stdin.isatty()) else job
+
+
+class _Variables(dict[str, str]):
+    @classmethod
+    def of(cls, variables: Mapping[str, str]) -> "_Variables":
+        return cls({name: value.strip() for name, value in variables.items() if value.strip()})
+
+    def first(self, *names: str) -> str | None:
+        return next((name for name in names if name in self), None)
+
+    def text(self, *names: str) -> str | None:
+        return self.get(self.first(*names) or "")
+
+    def number(self, *names: str, before: str = ",") -> int | None:
+        """Of a list of ports or a range of sizes, the first."""
+        if not (name := self.first(*names)):
+            return None
+        if not (digits := self[name].partition(before)[0].strip()).isdecimal():
+            raise Refusal(f"{name}={self[name]} is not a whole number. Correct it, or choose cluster=local.")
+        return int(digits)
+
+    def nodes(self, name: str) -> int:
+        if not (count := self.number(name, before=":")):
+            raise Refusal(f"{name}={self[name]} counts the nodes, so it must be 1 or more.")
+        return count
+
+    def rank(self, name: str, count: str) -> int:
+        if name not in self and self.nodes(count) > 1:
+            raise Refusal(f"{count}={self[count]} is set, but {name} is not. Give each node its own, from 0.")
+        return self.number(name) or 0
+
+
+def _arnold(given: _Variables) -> Allocation | None:
+    if (count := "ARNOLD_WORKER_NUM") not in given:
+        return None
+    return Allocation(
+        count,
+        given.nodes(count),
+        given.rank("ARNOLD_ID", count),
+        master=given.text("METIS_WORKER_0_HOST", "ARNOLD_WORKER_0_HOST"),
+        port=given.number("METIS_WORKER_0_PORT", "ARNOLD_WORKER_0_PORT"),
+        devices=given.number("ARNOLD_WORKER_GPU") or None,
+        job=given.get("ARNOLD_TRIAL_ID"),
+        env={"NCCL_IB_HCA": given["ARNOLD_RDMA_DEVICE"]} if "ARNOLD_RDMA_DEVICE" in given else {},
+    )
+
+
+def _elastic(given: _Variables) -> Allocation | None:
+    if (count := "PET_NNODES") not in given:
+        return None
+    host, port = _endpoint(given.get("PET_RDZV_ENDPOINT", ""))
+    c10d, per_node = given.get("PET_RDZV_BACKEND") == "c10d", given.get("PET_NPROC_PER_NODE", "")
+    return Allocation(
+        count,
+        given.nodes(count),
+        None if host and "PET_NODE_RANK" not in given else given.rank("PET_NODE_RANK", count),
+        master=host or given.text("PET_MASTER_ADDR", "MASTER_ADDR"),
+        port=port or given.number("PET_MASTER_PORT", "MASTER_PORT"),
+        devices=int(per_node) if per_node.isdecimal() else None,  # or it is auto, cpu or gpu
+        job=given.text("SLURM_JOB_ID", "PET_RDZV_ID"),
+        c10d=c10d,
+    )
+
+
+def _plain(given: _Variables) -> Allocation | None:
+    if not (count := given.first("NNODES", "WORLD_SIZE")):
+        return None
+    rank = given.first("NODE_RANK", "RANK") if count == "NNODES" else "RANK"
+    if rank not in given and "SLURM_JOB_ID" in given:  # left over from a batch script that called torchrun
+        return None
+    return Allocation(
+        count,
+        given.nodes(count),
+        given.rank(rank or "NODE_RANK", count),
+        master=given.get("MASTER_ADDR"),
+        port=given.number("MASTER_PORT"),
+        job=given.get("SLURM_JOB_ID"),
+    )
+
+
+def _slurm(given: _Variables) -> Allocation | None:
+    if not (count := given.first("SLURM_STEP_NUM_NODES", "SLURM_JOB_NUM_NODES", "SLURM_NNODES")):
+        return None
+    step = given.get("SLURM_STEP_ID", "")
+    outside_step = not (step.isdecimal() and int(step) < _LAST_STEP_ID)
+    if outside_step:
+        count = given.first("SLURM_JOB_NUM_NODES") or count
+    return Allocation(
+        count,
+        given.nodes(count),
+        given.number("SLURM_NODEID", "SLURM_PROCID") or 0,
+        master=given.get("MASTER_ADDR"),
+        port=given.number("MASTER_PORT"),
+        job=given.text("SLURM_JOB_ID", "SLURM_JOBID"),
+        outside_step=outside_step,
+    )
+
+
+def _endpoint(text: str) -> tuple[str | None, int | None]:
+    host, _, port = text.rpartition(":")
+    if host and port.isdecimal():
+        return host.strip("[]"), int(port)
+    return text.strip("[]") or None, None

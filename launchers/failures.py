@@ -1,0 +1,79 @@
+"""Why an attempt failed, and whether another could succeed."""
+
+import re
+import signal
+from dataclasses import dataclass
+from typing import Literal
+
+_DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded|\[Errno (28|122)\]|unexpected pos \d+ vs \d+")
+_OUT_OF_MEMORY = re.compile(r"OutOfMemory|out of memory|MemoryError|(can't|cannot|failed to) allocate", re.IGNORECASE)
+_OF_THE_NETWORK = re.compile(r"Dist(Network|Store|Backend)Error|Rendezvous\w*Error|gloo|[NH]CCL|Connection\w*Error")
+
+
+@dataclass(frozen=True)
+class Failure:
+    """
+    error     an exception, or an exit code of the program's own
+    refusal   bad config or data
+    diverged  the loss is not finite
+    death     a signal
+    hang      no progress
+    lost      a node
+    """
+
+    kind: Literal["error", "refusal", "diverged", "death", "hang", "lost"]
+    cause: str
+    rank: int | None = None
+    host: str | None = None
+
+    @classmethod
+    def of_exception(cls, type_name: str, cause: str, rank: int | None, host: str | None) -> "Failure":
+        if type_name == "Refusal":
+            return cls("refusal", cause, rank, host)
+        return cls("diverged" if type_name == "FloatingPointError" else "error", cause, rank, host)
+
+    @classmethod
+    def of_exit(cls, code: int, rank: int | None, host: str | None) -> "Failure":
+        if code >= 0:
+            return cls("error", f"It exited with code {code}.", rank, host)
+        hint = " The kernel does that when memory runs out." if -code == signal.SIGKILL else ""
+        return cls("death", f"It was killed by {_signal_name(-code)}.{hint}", rank, host)
+
+    @property
+    def is_final(self) -> bool:
+        return self.kind in ("refusal", "diverged")
+
+    @property
+    def is_disk_full(self) -> bool:
+        return self.kind == "error" and bool(_DISK_FULL.search(self.cause))
+
+    @property
+    def is_out_of_memory(self) -> bool:
+        return bool(_OUT_OF_MEMORY.search(self.cause))
+
+    @property
+    def may_be_an_echo(self) -> bool:
+        """Of a peer's failure, or of the network's."""
+        return self.kind == "error" and bool(_OF_THE_NETWORK.search(self.cause))
+
+    def repeats(self, other: "Failure") -> bool:
+        """Whether the program itself gave the same error again. Sizes and addresses in it may differ."""
+        ours, theirs = (re.sub(r"0x\w+|[\d.]+", "", failure.cause) for failure in (self, other))
+        return self.kind == other.kind == "error" and ours == theirs and not (self.is_disk_full or self.may_be_an_echo)
+
+    def headline(self, names_host: bool) -> str:
+        on_host = f" on {self.host}" if names_host and self.host else ""
+        if self.kind == "lost":
+            return f"The node {self.host} is lost: {self.cause}"
+        if self.kind == "hang":
+            return f"The run hangs: {self.cause}"
+        return f"{'The agent' if self.rank is None else f'Worker rank {self.rank}'}{on_host} failed: {self.cause}"
+
+
+def first_cause(failures: list[Failure]) -> Failure:
+    """A node or a worker that went without a word comes first. Others' errors often only say that they lost it."""
+    return min(failures, key=lambda failure: ({"lost": 0, "death": 1}.get(failure.kind, 2), failure.may_be_an_echo))
+
+
+def _signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"

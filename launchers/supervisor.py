@@ -1,0 +1,211 @@
+"""Keeps a run going through its failures. It works the same under every cluster and accelerator."""
+
+import contextlib
+import logging
+import shlex
+import shutil
+import signal
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from manyhead.conf.errors import Refusal
+from manyhead.conf.schema import known
+from manyhead.launchers.attempt import Attempt
+from manyhead.launchers.console import command_name
+from manyhead.launchers.failures import Failure
+from manyhead.launchers.fleet import Fleet, Team
+from manyhead.launchers.journal import Journal
+from manyhead.launchers.signals import StopRequests
+from manyhead.launchers.work import Work
+from manyhead.records.run_folder import RunFolder
+from manyhead.records.status import now
+
+log = logging.getLogger(__name__)
+
+LONGEST_BACKOFF = 60  # seconds
+STRAY_SIGNAL = "A worker was sent SIGTERM or SIGINT, and the launcher was not."
+
+
+@dataclass(frozen=True)
+class Outcome:
+    run: RunFolder
+    exit_code: int
+    signal: int | None = None  # that the launcher got, even if the run finished all the same
+
+
+class Supervisor:
+    """The caller holds the run's lock. `recorded` is an earlier launch's environment."""
+
+    def __init__(
+        self, work: Work, fleet: Fleet, recorded: Mapping[str, str] | None = None, job_id: str | None = None
+    ) -> None:
+        self.work, self.run, self.fleet, self.recorded = work, work.run, fleet, recorded or {}
+        self.cluster, self.requests, self.journal = self.run.config().cluster, StopRequests(), Journal(work)
+        self.status, self.started = self.journal.status, time.monotonic()
+        self.status.job_id = job_id
+        self.is_complete = False
+        self.restarts = 0  # since the last progress
+        self.previous: tuple[Failure, int] | None = None  # with its step
+
+    def supervise(self) -> Outcome:
+        """Raises a worker's `Refusal` as its own."""
+        self.run.stop_request.unlink(missing_ok=True)
+        with self.requests.from_signals():
+            exit_code = 1
+            try:
+                exit_code = self._until_it_ends()
+            except Refusal as refusal:
+                exit_code = 2
+                if not self.status.has_ended:
+                    self.status.fail(str(refusal))
+                raise
+            finally:
+                self.status.exit_code = exit_code
+                self.journal.write()
+                self.run.stop_request.unlink(missing_ok=True)
+                if self.journal.tracking:
+                    self.journal.tracking.close(self.status.state == "failed", hurry=lambda: self.requests.insistent)
+        return Outcome(self.run, exit_code, self.requests.first)
+
+    def _until_it_ends(self) -> int:
+        team: Team | None = self.fleet.muster(self.run.config(), self.work.inputs())
+        while team:
+            start, failure = self._attempt(team)
+            if not failure:
+                return self._conclude()
+            self._record(failure)
+            if self.work.kept() > start:
+                self.restarts = 0
+            if reason := self._reason_to_give_up(failure):
+                return self._give_up(reason)
+            self.previous, self.restarts = (failure, self.status.step), self.restarts + 1
+            try:
+                team = self._recover(failure)
+            except Refusal as lack:
+                self.status.fail(f"There are too few nodes to go on. {lack}")
+                return self._give_up(self.status.failures[-1]["cause"])
+        return self._stop()
+
+    def _attempt(self, team: Team) -> tuple[int, Failure | None]:
+        """The step that it started from, and why it failed."""
+        number, start = self.journal.begin_attempt(team.hosts), self.work.kept()
+        try:
+            (logs := self.run.attempt_logs(number)).mkdir(parents=True, exist_ok=True)
+            self.journal.continue_after(start := self.work.begin(logs, team))
+            if len(team.links) < known(self.run.config().cluster.nodes):
+                changes = known(self.work.on_fewer_nodes(len(team.links)))
+                self.run.note_change(start, changes, time=now(), hosts=team.hosts)
+                log.warning("Going on with %d of the nodes, and the same global batch.", len(team.links))
+            attempt = Attempt(self.journal, self.fleet, team, self.requests)
+            failure = attempt.launch(number, self.recorded, self._look_for_stop_request)
+        except OSError as error:
+            return start, Failure("error", f"{type(error).__name__}: {error}")
+        finally:
+            self.work.end_display()
+            self.journal.write()
+        self.is_complete = attempt.is_done and self.work.is_complete(bool(self.requests.first))
+        if not (failure or self.is_complete or self._wait(0.5)):  # a scheduler's signal may reach the workers first
+            return start, Failure("death", STRAY_SIGNAL)
+        return start, None if self.requests.insistent else failure
+
+    def _conclude(self) -> int:
+        if not self.is_complete:
+            return self._stop()
+        exit_code = self.work.conclude(time.monotonic() - self.started)
+        self.status.end_attempt("failed" if exit_code else "finished")
+        return exit_code
+
+    def _stop(self) -> int:
+        self.status.end_attempt("stopped")
+        log.warning("%s\n%s", self.work.describe_stop(self.status.step), self._how_to_continue())
+        return 128 + (self.requests.first or signal.SIGTERM)
+
+    def _record(self, failure: Failure) -> None:
+        self.status.fail(failure.cause, failure.rank, failure.host)
+        self.fleet.blame(failure.host, lost=failure.kind == "lost")
+        if failure.kind == "refusal":
+            raise Refusal(failure.cause)
+        number = len(self.status.attempts)
+        if failure.kind == "hang":
+            where = f"Each rank's stack is at the end of its log, in {self.run.attempt_logs(number)}"
+        elif failure.rank is not None:
+            where = f"Its log is {self.run.rank_log(number, failure.rank)}"
+        else:
+            where = f"The logs are in {self.run.attempt_logs(number)}"
+        lines = [failure.headline(names_host=len(self.fleet.placement.hosts) > 1), where, self.work.advice(failure)]
+        log.error("%s", "\n".join(filter(None, lines)))
+
+    def _reason_to_give_up(self, failure: Failure) -> str | None:
+        if failure.is_final:
+            return "A restart would end the same way."
+        if self.previous and self.previous[1] == self.status.step and failure.repeats(self.previous[0]):
+            return "The same error has come twice at the same step, so it is not tried again."
+        if self.restarts >= self.cluster.max_restarts and not self.requests.first:
+            return f"The restarts of cluster.max_restarts={self.cluster.max_restarts} are used up."
+        return None
+
+    def _give_up(self, reason: str) -> int:
+        log.error("%s", f"{reason}\n{self._how_to_continue()}" if self.work.kept() else reason)
+        return 1
+
+    def _recover(self, failure: Failure) -> Team | None:
+        """The nodes of the next attempt, or None if a stop is requested meanwhile."""
+        self.status.state = "running"
+        self.journal.write()
+        if self.requests.first:
+            return None
+        pause = min(2 ** (self.restarts - 1), LONGEST_BACKOFF)
+        log.warning("Restart %d of %d follows in %d s.", self.restarts, self.cluster.max_restarts, pause)
+        self._wait(pause)
+        self.fleet.wait_for_lost_nodes(self._is_asked_to_stop)
+        if failure.is_disk_full and not self._has_room():
+            folder, size = self.work.room_needed()
+            text = "The disk of %s is full. Waiting up to %g s for %s MiB to be freed."
+            log.warning(text, folder, self.cluster.patience, f"{size / 2**20:,.1f}")
+            self._wait(self.cluster.patience, until=self._has_room)
+        return self._regroup()
+
+    def _regroup(self) -> Team | None:
+        deadline, said = time.monotonic() + self.cluster.patience, False
+        while not self._is_asked_to_stop():
+            try:
+                return self._largest_team()
+            except Refusal as lack:
+                if time.monotonic() > deadline:
+                    raise
+                if not said:
+                    log.warning("Waiting up to %g s for enough nodes. %s", self.cluster.patience, lack)
+                said = True
+                self._wait(2)
+        return None
+
+    def _largest_team(self) -> Team:
+        cfg = self.run.config()
+        nodes = known(cfg.cluster.nodes)
+        fewer = [size for size in range(self.cluster.min_nodes or nodes, nodes) if self.work.on_fewer_nodes(size)]
+        team = self.fleet.muster(cfg, self.work.inputs(), fewest=min(fewer, default=nodes))
+        return Team(team.links[: max(size for size in [*fewer, nodes] if size <= len(team.links))], team.master)
+
+    def _has_room(self) -> bool:
+        folder, size = self.work.room_needed()
+        return shutil.disk_usage(folder).free >= size and shutil.disk_usage(self.run.path).free >= 2**16
+
+    def _wait(self, seconds: float, until: Callable[[], bool] = lambda: False) -> bool:
+        """Returns whether a stop was requested."""
+        deadline = time.monotonic() + seconds
+        while not (self._is_asked_to_stop() or until()) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        return bool(self.requests.first)
+
+    def _is_asked_to_stop(self) -> bool:
+        self._look_for_stop_request()
+        return bool(self.requests.first)
+
+    def _look_for_stop_request(self) -> None:
+        with contextlib.suppress(OSError):
+            self.requests.insistent |= self.run.stop_request.read_text() == "now"
+            self.requests.ask(signal.SIGTERM)
+
+    def _how_to_continue(self) -> str:
+        return f"Continue with: {command_name()} resume {shlex.quote(str(self.run.path))}"

@@ -1,0 +1,114 @@
+"""Training, as the supervisor sees it: steps, checkpoints and a loss."""
+
+import logging
+from collections.abc import Iterator
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from manyhead.conf.checks import config_problems
+from manyhead.conf.layers import Layer
+from manyhead.conf.layout_checks import largest_micro_batch
+from manyhead.conf.schema import known
+from manyhead.launchers.console import Progress, command_name, losses, number
+from manyhead.launchers.failures import Failure
+from manyhead.launchers.fleet import Team
+from manyhead.launchers.work import Work
+from manyhead.records.metrics import Row
+from manyhead.records.run_folder import RunFolder
+from manyhead.records.status import now
+
+log = logging.getLogger(__name__)
+
+
+def files_to_read(prepared: dict[str, Any]) -> list[str]:
+    """`prepared` is as in the manifest."""
+    sources = prepared["data"]["train"] + prepared["data"]["eval"]
+    tokens = (part["store"]["tokens"] for source in sources for part in source["parts"])
+    return list(dict.fromkeys(filter(None, [*tokens, prepared["weights"]])))
+
+
+class Training(Work):
+    entry_point = "manyhead.trainers.worker"
+
+    def __init__(self, run: RunFolder) -> None:
+        super().__init__(run)
+        self.cfg, self.checkpoints = run.config(), run.checkpoints
+        self.steps = known(self.cfg.train.steps)
+        self.progress = Progress(0, self.steps)
+
+    def begin(self, logs: Path, team: Team) -> int:
+        self.checkpoints.clear_partial()
+        start = self.checkpoints.pass_over_damaged(team.checksums)
+        self.run.metrics.rewind(start, discarded=logs / "discarded_metrics.jsonl")
+        resumes = self.run.manifest()["resumes"]
+        if resumes and start < resumes[-1]["step"]:  # today's settings now reach further back
+            self.run.note_change(start, {}, time=now())
+        self.progress = Progress(start, self.steps)
+        return start
+
+    def kept(self) -> int:
+        return self.checkpoints.latest()
+
+    def is_complete(self, was_asked_to_stop: bool) -> bool:
+        return self.kept() == self.steps
+
+    def conclude(self, seconds: float) -> int:
+        rows = self.run.metrics.rows()
+        tokens, training = (sum(row[field] for row in rows) for field in ("tokens", "step_time"))
+        lines = [
+            f"Finished step {self.steps} after {seconds:,.0f} s.",
+            *(f"  {name:<13} {number(rows[0][name])} -> {number(rows[-1][name])}" for name in losses(rows[-1])),
+            *([f"  eval_loss     {number(rows[-1]['eval_loss'])}"] if "eval_loss" in rows[-1] else []),
+            f"  tokens        {tokens:,}, at {tokens / training:,.0f} a second",
+            *([f"  model         {self.run.model}"] if self.cfg.export.enabled else []),
+        ]
+        log.info("%s", "\n".join(lines))
+        return 0
+
+    def describe_stop(self, step: int) -> str:
+        kept = f"The last checkpoint is of step {self.kept()}" if self.kept() else "There is no checkpoint yet"
+        return f"Stopped after step {step} of {self.steps}. {kept}."
+
+    def inputs(self) -> list[str]:
+        prepared = self.run.manifest()["prepared"]
+        return files_to_read(prepared | {"weights": None} if self.kept() else prepared)
+
+    def show(self, row: Row) -> None:
+        self.progress.show(row)
+
+    def end_display(self) -> None:
+        self.progress.close()
+
+    def advice(self, failure: Failure) -> str:
+        if not failure.is_out_of_memory:
+            return ""
+        settings = ", ".join(self._ways_to_save_memory())
+        return f"These need less memory: {settings}. `{command_name()} plan` says whether a choice fits."
+
+    def room_needed(self) -> tuple[Path, int]:
+        """Room for a checkpoint. One that was cut short is removed at the restart, so its room counts as free."""
+        whole = self.checkpoints.size(self.checkpoints.whole(self.kept()))
+        partial = sum(map(self.checkpoints.size, self.checkpoints.root.glob(".partial_*")))
+        return self.checkpoints.root, max(whole - partial, 0) + 2**16
+
+    def on_fewer_nodes(self, nodes: int) -> dict[str, Any] | None:
+        cfg = deepcopy(before := self.run.config())
+        cfg.cluster.nodes, cfg.train.micro_batch = nodes, None
+        if any(config_problems(cfg, Layer())):
+            return None
+        cfg.train.micro_batch = largest_micro_batch(cfg, known(before.train.micro_batch))
+        changes = {"cluster.nodes": nodes, "train.micro_batch": cfg.train.micro_batch}
+        return None if any(config_problems(cfg, Layer())) else changes
+
+    def _ways_to_save_memory(self) -> Iterator[str]:
+        train, layout = self.cfg.train, self.cfg.parallelism
+        if (micro_batch := known(train.micro_batch)) > 1:
+            yield f"train.micro_batch={largest_micro_batch(self.cfg, micro_batch // 2)}"
+        if train.recompute != "layer":
+            yield "train.recompute=layer"
+        if layout.zero < 3 and self.cfg.data_parallel_size > 1:
+            yield "parallelism.zero=3"
+        if layout.offload == "none" and self.cfg.hardware.device != "cpu":
+            yield "parallelism.offload=optimizer"
+        yield "more devices"

@@ -1,0 +1,92 @@
+"""Reads the workers' pulses: does the run hang, which rank is behind, and is one steadily slow?"""
+
+import statistics
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from manyhead.conf.cluster import Cluster
+from manyhead.launchers.channel import Message
+
+SILENT_SECONDS = 30  # at least: loading a library can keep a worker's pulse from running
+SLOW_RATIO, SLOW_WINDOWS = 1.5, 3
+
+
+class Watch:
+    def __init__(self, cluster: Cluster, clock: Callable[[], float] = time.monotonic) -> None:
+        self.cluster, self.clock = cluster, clock
+        self.pulses: dict[int, Message] = {}  # the latest of each rank that is still working
+        self.heard: dict[int, float] = {}
+        self.now = self.last_progress = 0.0
+        self._last_tick = clock()
+        self._costs: dict[int, dict[int, dict[str, Any]]] = defaultdict(dict)  # by window and rank
+        self._slow_for = Counter[tuple[int, str]]()
+
+    def tick(self) -> None:
+        """Time in which the launcher itself was suspended or busy does not count against the workers."""
+        before, self._last_tick = self._last_tick, self.clock()
+        self.now += min(self._last_tick - before, 1.0)
+
+    def hear(self, pulse: Message) -> None:
+        rank, before = pulse["rank"], self.pulses.get(pulse["rank"], {})
+        signs = ("beats", "phase", *(("activity", "collectives") if pulse["phase"] else ()))
+        if any(sign in pulse and pulse[sign] != before.get(sign) for sign in signs):
+            self.last_progress = self.now
+        self.pulses[rank], self.heard[rank] = pulse, self.now
+        if pulse["pace"] and pulse["pace"] != before.get("pace"):
+            self._costs[pulse["pace"]["window"]][rank] = pulse["pace"]
+
+    def forget(self, rank: int) -> None:
+        self.pulses.pop(rank, None)
+        self.last_progress = self.now
+
+    def hang(self) -> tuple[str, int | None] | None:
+        """What hangs, and the rank that is behind."""
+        limit, quiet = self.cluster.hang_timeout, self.now - self.last_progress
+        phases = {pulse["phase"] for pulse in self.pulses.values()} - {None} if self.pulses else {"starting"}
+        if not phases and quiet > limit:
+            what = f"No step has completed for cluster.hang_timeout={limit:g} s."
+        elif phases and quiet > self.cluster.patience:
+            what = f"Nothing has happened for cluster.patience={self.cluster.patience:g} s while {min(phases)}."
+        elif self._silent(max(limit, SILENT_SECONDS)):
+            what = f"A worker has given no sign of life for {max(limit, SILENT_SECONDS):g} s."
+        else:
+            return None
+        behind, why = self._behind()
+        if not behind:
+            return f"{what} {'No rank is behind the others.' if self.pulses else 'No worker has started.'}", None
+        ranks = f"Rank {behind[0]} is" if len(behind) == 1 else f"Ranks {', '.join(map(str, behind[:8]))} are"
+        return f"{what} {ranks} behind: {why}.", behind[0]
+
+    def newly_slow(self) -> Iterator[dict[str, Any]]:
+        """Ranks whose own work has now taken much longer than their peers' in several windows in a row."""
+        for window in [window for window, paces in self._costs.items() if len(paces) >= len(self.pulses)]:
+            paces = self._costs.pop(window)
+            for rank, pace in paces.items():
+                peers = [other for n, other in paces.items() if n != rank and other["peers"] == pace["peers"]]
+                for name, cost in pace["costs"].items() if peers else ():
+                    ratio = cost / max(statistics.median(peer["costs"][name] for peer in peers), 1e-9)
+                    self._slow_for[rank, name] = self._slow_for[rank, name] + 1 if ratio >= SLOW_RATIO else 0
+                    if self._slow_for[rank, name] == SLOW_WINDOWS:
+                        yield {"rank": rank, "measure": name, "ratio": round(min(ratio, 999), 1)}
+
+    def _silent(self, seconds: float) -> list[int]:
+        return sorted(rank for rank in self.pulses if self.now - self.heard[rank] > seconds)
+
+    def _behind(self) -> tuple[list[int], str]:
+        if silent := self._silent(min(self.cluster.hang_timeout * 0.75, 5)):
+            return silent, "suspended, or not responding"
+        counts = {rank: pulse.get("collectives", {}) for rank, pulse in sorted(self.pulses.items())}
+        most = Counter[str]()
+        for groups in counts.values():
+            most |= Counter(groups)
+        lagging = {rank: {name for name in groups if groups[name] < most[name]} for rank, groups in counts.items()}
+        contested = set().union(*lagging.values())
+        # A rank that waits for another in one group is itself late in the next. The cause waits for no one.
+        waits = {rank for rank, groups in counts.items() if contested & groups.keys() - lagging[rank]}
+        late = [rank for rank in counts if lagging[rank]]
+        if late:
+            return [rank for rank in late if rank not in waits] or late, "the others wait in a collective"
+        last = max((pulse["step"] for pulse in self.pulses.values()), default=0)
+        return [rank for rank in counts if self.pulses[rank]["step"] < last], f"the others have ended step {last}"

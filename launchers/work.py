@@ -1,0 +1,57 @@
+"""What the supervisor must know about the job that it keeps alive."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+from manyhead.launchers.failures import Failure
+from manyhead.launchers.fleet import Team
+from manyhead.records.metrics import Row
+from manyhead.records.run_folder import RunFolder
+
+
+class Work(ABC):
+    entry_point: str  # a module with `preload(run)` and `main(run, pulse)`
+
+    def __init__(self, run: RunFolder) -> None:
+        self.run = run
+
+    @abstractmethod
+    def begin(self, logs: Path, team: Team) -> int:
+        """Clears away what a broken attempt left. Returns the step that the next one continues after."""
+
+    @abstractmethod
+    def kept(self) -> int:
+        """How far the work has come, for good. When this grows, the count of restarts starts again."""
+
+    @abstractmethod
+    def is_complete(self, was_asked_to_stop: bool) -> bool:
+        """Asked when every worker has returned."""
+
+    @abstractmethod
+    def conclude(self, seconds: float) -> int:
+        """Says what the complete work came to. Returns the exit code."""
+
+    @abstractmethod
+    def describe_stop(self, step: int) -> str: ...
+
+    def inputs(self) -> list[str]:
+        """The files that every node must be able to read."""
+        return []
+
+    def show(self, row: Row) -> None:  # noqa: B027
+        """A new row of metrics."""
+
+    def end_display(self) -> None:  # noqa: B027
+        """The attempt is over, and messages follow."""
+
+    def advice(self, failure: Failure) -> str:
+        return ""
+
+    def room_needed(self) -> tuple[Path, int]:
+        """After a full disk: a folder, and the bytes that must be free there for another attempt."""
+        return self.run.path, 2**20
+
+    def on_fewer_nodes(self, nodes: int) -> dict[str, Any] | None:
+        """The changes to the config with which this many nodes do the same work. None where they cannot."""
+        return {"cluster.nodes": nodes}

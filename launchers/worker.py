@@ -1,0 +1,113 @@
+"""What surrounds an entry point in each worker: its log, its signals, and its messages to the launcher."""
+
+import contextlib
+import faulthandler
+import logging
+import os
+import resource
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from manyhead.conf.errors import Refusal
+from manyhead.conf.secrets import redact
+from manyhead.launchers.channel import Message, encode
+from manyhead.records.pulse import Pulse
+from manyhead.records.run_folder import RunFolder
+
+ECHO_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Reporter:
+    pipe: int
+    attempt: str
+
+    def send(self, kind: str, **fields: Any) -> None:
+        with contextlib.suppress(BrokenPipeError):  # the node is gone, and the lifeline is about to say so
+            os.write(self.pipe, redact(encode(kind, id=self.attempt, **fields).decode()).encode())
+
+    def error(self, error: Exception, rank: int | None) -> None:
+        cause = str(error) if isinstance(error, Refusal) else "".join(traceback.format_exception_only(error)).strip()
+        self.send("error", rank=rank, cause=redact(cause)[:2000], type=type(error).__name__)
+        with contextlib.suppress(OSError):  # the disk may be full
+            print(redact("".join(traceback.format_exception(error))), file=sys.stderr, flush=True)
+
+
+class _ConsoleRelay(logging.Handler):
+    def __init__(self, reporter: Reporter) -> None:
+        super().__init__(logging.INFO)
+        self.reporter = reporter
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.reporter.send("message", level=record.levelno, text=record.getMessage())
+
+
+def work(run: RunFolder, order: Message, reporter: Reporter, lifeline: int) -> None:
+    rank, pulse = int(os.environ["RANK"]), Pulse(step=order["step"])
+    try:
+        die_with(lifeline)
+        redirect_output(run.rank_log(order["attempt"], rank))
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", force=True)
+        logging.getLogger("manyhead").setLevel(logging.DEBUG)
+        if rank == 0:
+            logging.getLogger("manyhead").addHandler(_ConsoleRelay(reporter))
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: setattr(pulse, "stop_requested", True))
+        faulthandler.enable()
+        faulthandler.register(signal.SIGUSR2)
+        reporter.send("started", rank=rank, host=socket.gethostname(), pid=os.getpid())
+        interval = min(1.0, run.config().cluster.hang_timeout / 5)
+        threading.Thread(target=_send_pulse, args=(pulse, rank, reporter, interval), name="pulse", daemon=True).start()
+        import_module(order["entry_point"]).main(run, pulse)
+        reporter.send("finished", rank=rank)
+    except Exception as error:
+        reporter.error(error, rank)
+        time.sleep(ECHO_SECONDS)  # if this error only echoes a peer's death, torch must see that peer's exit first
+        os._exit(1)
+
+
+def die_with(lifeline: int) -> None:
+    """Ends this process's group when the node's end of the pipe closes. Threads do not survive a fork."""
+
+    def watch() -> None:
+        os.read(lifeline, 1)  # nothing is ever sent
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=watch, name="lifeline", daemon=True).start()
+
+
+def redirect_output(file: Path) -> None:
+    with file.open("a") as opened:
+        os.dup2(opened.fileno(), 1)
+        os.dup2(opened.fileno(), 2)
+
+
+def _send_pulse(pulse: Pulse, rank: int, reporter: Reporter, interval: float) -> None:
+    process, beats = psutil.Process(), -1
+    while True:
+        stands_still, beats = pulse.beats == beats, pulse.beats
+        figures = {"step": pulse.step, "beats": beats, "phase": pulse.phase, "pace": pulse.pace}
+        if stands_still:
+            figures |= {"collectives": pulse.collectives(), "activity": _activity(process)}
+        reporter.send("pulse", rank=rank, **figures)
+        time.sleep(interval)
+
+
+def _activity(process: psutil.Process) -> int:
+    """Grows with every 64 MiB that is read, written or mapped. CPU time says nothing: a stuck collective spins."""
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    moved = (usage.ru_minflt + usage.ru_majflt) * resource.getpagesize()
+    with contextlib.suppress(AttributeError, psutil.Error, ValueError):  # not every kernel counts them
+        counters = process.io_counters()
+        moved += counters.read_chars + counters.write_chars
+    return moved >> 26

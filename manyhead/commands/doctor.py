@@ -1,0 +1,141 @@
+"""Checks the real hosts of a config, and times an all-reduce between them. It downloads and trains nothing."""
+
+import logging
+import statistics
+from collections.abc import Iterator
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from manyhead.commands.arguments import Parser
+from manyhead.commands.checking import place_on_cluster, refuse_with
+from manyhead.commands.launching import together
+from manyhead.conf.compose import Composer
+from manyhead.conf.errors import Refusal, refuse_any
+from manyhead.conf.frozen import to_yaml
+from manyhead.conf.overrides import quoted
+from manyhead.conf.schema import BUILTIN, HUB_DATASET, Config, known
+from manyhead.launchers.console import command_name, say
+from manyhead.launchers.fleet import Fleet
+from manyhead.launchers.health import Health
+from manyhead.launchers.machine import BUSY_SHARE, Machine, fit_to_machine
+from manyhead.launchers.probe import Probe
+from manyhead.launchers.signals import Stopped
+from manyhead.launchers.sizing import a_node
+from manyhead.launchers.supervisor import Supervisor
+from manyhead.records import provenance
+from manyhead.records.files import write_files
+from manyhead.records.run_folder import RunFolder, claim
+from manyhead.trainers.data.files import expand
+
+log = logging.getLogger(__name__)
+
+GIB = 2**30
+SLOW_SHARE = 0.6  # of the other hosts' median
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser("doctor", __doc__)
+    parser.add_overrides()
+    parser.add_argument("--quick", action="store_true", help="only what every launch checks; start no worker")
+    arguments = parser.read(argv)
+    composition = Composer(arguments.config_dir).compose(quoted(arguments.overrides))
+    cfg = composition.cfg
+    if cfg.cluster.kind == "slurm":
+        raise Refusal(
+            "cluster=slurm has no hosts until a job starts, and the job checks them then. To see them first, run "
+            f"`salloc --nodes=N {command_name()} doctor cluster=auto` with the same overrides."
+        )
+    placement, problems = place_on_cluster(composition)
+    refuse_with(composition, problems)
+    try:
+        node = a_node(cfg, placement)
+    except Refusal:  # no host answers, and the table says why
+        node = Machine(cfg.hardware.device.replace("auto", "cpu"), devices=0, cores=1)
+    fit_to_machine(cfg, node)
+    return together(cfg, lambda fleet: _examine(cfg, fleet, arguments.quick))
+
+
+def _examine(asked: Config, fleet: Fleet, quick: bool) -> int:
+    cfg = deepcopy(asked)
+    cfg.cluster.nodes = len(fleet.placement.hosts)  # the spares too
+    hosts = list(fleet.examine(cfg, range(cfg.cluster.nodes), list(_inputs(cfg)))[0].values())
+    problems = []
+    if not quick and (fit_hosts := [host for host in hosts if not host.problems]):
+        cfg.cluster.nodes = len(fit_hosts)
+        problems = _measure(cfg, fleet, {host.host: host for host in fit_hosts})
+    _check_disk(asked, hosts, quick)
+
+    columns = list(dict.fromkeys(column for host in hosts for column in host.cells))
+    rows = [["host", *columns], *([host.host, *(host.cells.get(column, "-") for column in columns)] for host in hosts)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    say("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
+    refuse_any([*(problem for host in hosts for problem in (*host.problems, *host.warnings)), *problems])
+    say("All is well.")
+    return 0
+
+
+def _inputs(cfg: Config) -> Iterator[str]:
+    for entry in cfg.data.path + cfg.data.eval_path:
+        if not entry.startswith((BUILTIN, HUB_DATASET)):
+            yield from map(str, expand(entry))
+    yield from (name for name in (cfg.model.pretrained, cfg.data.cache_dir) if name and Path(name).exists())
+
+
+def _check_disk(cfg: Config, hosts: list[Health], quick: bool) -> None:
+    needed = None if quick else _room_for_checkpoints(deepcopy(cfg))
+    for host in (host for host in hosts if host.free_bytes is not None):
+        free = f"{known(host.free_bytes) / GIB:,.1f} GiB"
+        if needed is None:
+            host.note("disk", free)
+        else:
+            lack = f"The checkpoints need {needed / GIB:,.1f} GiB, and {free} are free. Set checkpoint.dir or .keep."
+            host.note("disk", f"{needed / GIB:,.1f} of {free}", needed > known(host.free_bytes) and lack)
+
+
+def _room_for_checkpoints(cfg: Config) -> int | None:
+    """None for a model that has not been downloaded."""
+    from manyhead.trainers.planning.anatomy import Anatomy
+    from manyhead.trainers.planning.disk import disk
+    from manyhead.trainers.planning.inputs import complete_model, local_folder
+
+    model = cfg.model
+    folder = local_folder(model.pretrained, model.revision, "config.json") if model.pretrained else None
+    if not (folder or model.config):
+        log.warning("The size of the checkpoints is unknown until `prepare` has fetched the model.")
+        return None
+    complete_model(cfg, folder)
+    return disk(cfg, Anatomy(cfg)).total
+
+
+def _measure(cfg: Config, fleet: Fleet, hosts: dict[str, Health]) -> list[str]:
+    """Starts real workers, in a folder that stays only if they fail. Returns the problems that are no one host's."""
+    cfg.cluster.max_restarts, cfg.cluster.min_nodes, cfg.tracker.kind = 0, None, "none"
+    run = RunFolder(claim(Path(cfg.output_root, ".cache", "doctor"), "v"))
+    write_files(run.code, provenance.source())
+    (run.path / "config.yaml").write_text(to_yaml(cfg), encoding="utf-8")
+    run.write_manifest({"resumes": []})
+    outcome = Supervisor(probe := Probe(run), fleet).supervise()
+    if outcome.signal:
+        raise Stopped(outcome.signal)
+    if outcome.exit_code:
+        return [f"The all-reduce failed. Its logs are in {run.logs}."]
+    figures = probe.by_host()
+    run.discard()
+
+    for name, own in figures.items():
+        others = [other for other_name, other in figures.items() if other_name != name]
+        _note_speed(hosts[name], "compute", "GFLOP/s", own, others)
+        _note_speed(hosts[name], "all-reduce", "MB/s", own, others)
+        if own["memory_in_use"] > BUSY_SHARE and "BUSY" not in hosts[name].cells["devices"]:
+            hosts[name].cells["devices"] += ", BUSY"
+            hosts[name].warnings.append(f"{name}: Another program holds {own['memory_in_use']:.0%} of a device.")
+    return []
+
+
+def _note_speed(host: Health, measure: str, unit: str, own: dict[str, Any], others: list[dict[str, Any]]) -> None:
+    usual = statistics.median(other[measure] for other in others or [own])
+    host.cells[measure] = f"{own[measure]:,.0f} {unit}"
+    if own[measure] < SLOW_SHARE * usual:
+        host.cells[measure] += ", SLOW"
+        host.warnings.append(f"{host.host}: Its {measure} reaches {own[measure] / usual:.0%} of the others'. Check it.")

@@ -1,0 +1,49 @@
+"""The launcher of a run that was handed over: `python RUN/code manyhead.commands.supervise`.
+
+A detached run and a Slurm job's script call it. It continues from the last checkpoint, however often it is called.
+"""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+from manyhead.commands.launching import work_of
+from manyhead.commands.main import guarded
+from manyhead.conf.allocation import find_allocation
+from manyhead.conf.errors import Refusal
+from manyhead.conf.schema import Config
+from manyhead.launchers.console import logged_to
+from manyhead.launchers.fleet import Fleet
+from manyhead.launchers.handover import requeue
+from manyhead.launchers.placement import Placement, place, slurm_nodes
+from manyhead.launchers.signals import TIME_IS_UP
+from manyhead.launchers.supervisor import Supervisor
+from manyhead.records.run_folder import RunFolder
+
+
+def main() -> int:
+    signal.signal(TIME_IS_UP, signal.SIG_IGN)  # until the supervisor listens for it
+    return guarded(lambda: _supervise(RunFolder.open(Path(sys.argv[0]).parent)))
+
+
+def _supervise(run: RunFolder) -> int:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    with run.locked(), logged_to(run.logs / "launcher.log"):
+        cfg, manifest = run.config(), run.manifest()
+        launch = [manifest, *manifest["resumes"]][-1]
+        sys.argv[0] = launch["command"][0]  # for the commands that messages suggest
+        job_id = os.environ.get("SLURM_JOB_ID") if cfg.cluster.kind == "slurm" else None
+        with Fleet(cfg, _placement(cfg)) as fleet:
+            outcome = Supervisor(work_of(run), fleet, launch["environment"], job_id).supervise()
+        if job_id and outcome.exit_code == 128 + TIME_IS_UP:
+            requeue(run, job_id)
+    return outcome.exit_code
+
+
+def _placement(cfg: Config) -> Placement:
+    if cfg.cluster.kind != "slurm":
+        return place(cfg.cluster)
+    if not (allocation := find_allocation({name: os.environ.get(name, "") for name in ["SLURM_JOB_NUM_NODES"]})):
+        raise Refusal("This run's script belongs in a Slurm job. Give it to sbatch, or use `resume`.")
+    return slurm_nodes(allocation)

@@ -1,0 +1,22 @@
+"""Sizes and CRCs, which show that a checkpoint's files are as they were written."""
+
+import zlib
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+Checksum = list[int]  # bytes, CRC-32
+Checksummer = Callable[[Sequence[Path]], list[Checksum]]
+
+
+def checksums(files: Sequence[Path]) -> list[Checksum]:
+    with ThreadPoolExecutor(8) as readers:
+        return list(readers.map(_checksum, files))
+
+
+def _checksum(file: Path) -> Checksum:
+    size = crc = 0
+    with file.open("rb") as opened:
+        while block := opened.read(2**22):
+            size, crc = size + len(block), zlib.crc32(block, crc)
+    return [size, crc]

@@ -1,0 +1,140 @@
+"""Only one launcher may run a folder.
+
+`flock` decides at once, and is released however its holder ends. But some cluster file systems lack it, or apply it
+to one host only. So the holder also keeps a lease file fresh, which other hosts respect.
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import signal
+import socket
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import psutil
+
+from manyhead.conf.errors import Refusal
+
+RENEW_SECONDS = 3.0
+LEASE_SECONDS = 90.0  # longer than a node goes on without word from its launcher
+_NO_FLOCK = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+
+
+@dataclass(frozen=True)
+class _Lease:
+    file: Path
+    holder: str
+    renewed: float
+
+    @property
+    def number(self) -> int:
+        return int(self.file.suffix[1:])
+
+    def may_be_held(self, flock_works: bool) -> bool:
+        host, _, pid = self.holder.partition(" ")
+        if host == socket.gethostname() and pid.isdecimal():
+            return not flock_works and _is_alive(int(pid))
+        return time.time() - self.renewed < LEASE_SECONDS
+
+
+class Lock:
+    def __init__(self, folder: Path, name: str | None = None) -> None:
+        self.folder, self.name = folder, name or folder
+        self._held = contextlib.ExitStack()
+
+    def __enter__(self) -> "Lock":
+        with contextlib.ExitStack() as held:
+            try:
+                flock_works = self._wait_for_flock(held.enter_context((self.folder / ".lock").open("a")))
+                lease = self._take_lease(flock_works)
+            except OSError as error:
+                raise Refusal(f"Cannot lock {self.folder}: {error}. Check the disk and its permissions.") from error
+            held.callback(lease.unlink, missing_ok=True)
+            held.callback((released := threading.Event()).set)
+            threading.Thread(target=self._renew, args=(lease, released), name="lease", daemon=True).start()
+            self._held = held.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def release(self) -> None:
+        self._held.close()
+
+    def is_held(self) -> bool:
+        try:
+            with (self.folder / ".lock").open() as file:
+                flock_works = _flock(file, fcntl.LOCK_SH)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        lease = self._latest_lease()
+        return bool(lease and lease.may_be_held(flock_works))
+
+    def _wait_for_flock(self, file: IO[str]) -> bool:
+        for _ in range(20):  # `is_held` takes it for a moment
+            with contextlib.suppress(BlockingIOError):
+                return _flock(file, fcntl.LOCK_EX)
+            time.sleep(0.025)
+        raise self._busy()
+
+    def _take_lease(self, flock_works: bool) -> Path:
+        """Of two that find the same lease expired, only one can create the next."""
+        old = self._latest_lease()
+        while old and old.may_be_held(flock_works):
+            time.sleep(min(1.0, RENEW_SECONDS))
+            before, old = old, self._latest_lease()
+            if old and old != before:
+                raise self._busy()
+        lease = self.folder / f".lease.{old.number + 1 if old else 1}"
+        try:
+            lease.touch(exist_ok=False)
+        except FileExistsError:
+            raise self._busy() from None
+        with contextlib.suppress(OSError):  # on a full disk it stays nameless, and expires by its age
+            lease.write_text(f"{socket.gethostname()} {os.getpid()}")
+        for expired in set(self.folder.glob(".lease.*")) - {lease}:
+            expired.unlink(missing_ok=True)
+        return lease
+
+    def _renew(self, lease: Path, released: threading.Event) -> None:
+        while not released.wait(RENEW_SECONDS):
+            try:
+                os.utime(lease)
+            except FileNotFoundError:
+                if self._latest_lease() and not released.is_set():  # another took over while this one was suspended
+                    os.kill(os.getpid(), signal.SIGKILL)
+            except OSError:
+                continue
+
+    def _latest_lease(self) -> _Lease | None:
+        leases = []
+        for file in self.folder.glob(".lease.*"):
+            with contextlib.suppress(OSError), file.open() as opened:  # opening makes NFS look again
+                leases.append(_Lease(file, opened.read(), os.fstat(opened.fileno()).st_mtime))
+        return max(leases, key=lambda lease: lease.number, default=None)
+
+    def _busy(self) -> Refusal:
+        return Refusal(f"{self.name} is still running. Stop it first, or wait for it to end.")
+
+
+def _flock(file: IO[str], mode: int) -> bool:
+    """False where the file system has none."""
+    try:
+        fcntl.flock(file, mode | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno not in _NO_FLOCK:
+            raise
+        return False
+    return True
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

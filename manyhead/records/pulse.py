@@ -1,0 +1,32 @@
+"""A worker's signs of life, from which the launcher tells a slow phase from a hang."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Pulse:
+    """The worker keeps it up to date, and a thread of the agent's sends it."""
+
+    step: int = 0
+    beats: int = 0
+    phase: str | None = "starting"  # while there is one, cluster.hang_timeout does not apply
+    stop_requested: bool = False  # the worker should save what it has and return
+    collectives: Callable[[], dict[str, int]] = dict  # how many this rank has begun, in each process group
+    pace: dict[str, Any] = field(default_factory=dict)  # window, peers and `costs` that should equal the peers'
+
+    def beat(self, step: int | None = None) -> None:
+        """Some work is done. The first beat ends the start-up."""
+        self.step = self.step if step is None else step
+        self.beats += 1
+        if self.phase == "starting":
+            self.phase = None
+
+    @contextmanager
+    def during(self, phase: str) -> Iterator[None]:
+        """For what may rightly take longer than a step."""
+        before, self.phase = self.phase, phase
+        yield
+        self.phase, self.beats = before, self.beats + 1

@@ -1,0 +1,64 @@
+"""The entry point of the doctor's workers: it times each device, and each node's line to its neighbours."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+
+from manyhead.conf.schema import known
+from manyhead.records.files import write_json
+from manyhead.records.pulse import Pulse
+from manyhead.records.run_folder import RunFolder
+from manyhead.trainers.vitals import MatrixProbe
+from manyhead.trainers.world import World, join_world
+
+REPEATS = 5
+MESSAGE_BYTES = {"cpu": 2**22, "cuda": 2**27, "npu": 2**27}
+
+
+def preload(run: RunFolder) -> None:
+    """Importing this module is all that it needs."""
+
+
+def main(run: RunFolder, pulse: Pulse) -> None:
+    cfg = run.config()
+    with join_world(cfg) as world:
+        in_use, matrices = world.accelerator.memory_in_use(), MatrixProbe(world.accelerator)
+        message = torch.zeros(MESSAGE_BYTES[cfg.hardware.device] // 4, device=world.accelerator.device)
+        figures = {
+            "memory_in_use": in_use,
+            "compute": matrices.flops / min(matrices.seconds() for _ in range(4 * REPEATS)) / 1e9,
+            "all-reduce": message.nbytes / _all_reduce_seconds(world, message, known(cfg.cluster.devices)) / 1e6,
+        }
+        dist.all_gather_object(everyone := [None] * world.size, figures, world.hosts)
+        if world.rank == 0:
+            write_json(run.path / "probe.json", everyone)
+
+
+def _all_reduce_seconds(world: World, message: torch.Tensor, devices: int) -> float:
+    """With the better of its two neighbours in a ring of nodes: only a slow node is slow with both."""
+    among_all = _quickest(world, lambda: dist.all_reduce(message))
+    if (nodes := world.size // devices) < 3:
+        return among_all
+    times = []
+    for first in range(min(nodes, 2 + nodes % 2)):
+        # Rounds of disjoint pairs. An odd ring needs a third for the pair that closes it.
+        lefts = [nodes - 1] if first == 2 else range(first, nodes - nodes % 2, 2)
+        pairs = [[n % nodes * devices + local for n in (left, left + 1)] for left in lefts for local in range(devices)]
+        group, _ = dist.new_subgroups_by_enumeration(pairs)
+        if any(world.rank in pair for pair in pairs):
+            times.append(_quickest(world, lambda group=group: dist.all_reduce(message, group=group)))  # type: ignore[misc]
+        world.barrier()
+    return min(times)
+
+
+def _quickest(world: World, operation: Callable[[], object]) -> float:
+    times = []
+    for _ in range(REPEATS):
+        started = time.perf_counter()
+        operation()
+        world.accelerator.synchronize()
+        times.append(time.perf_counter() - started)
+    return statistics.median(times[1:])  # the first also connects

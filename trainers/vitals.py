@@ -1,0 +1,94 @@
+"""What a training worker adds to its pulse, so that the launcher can name a rank that is behind or slow."""
+
+import contextlib
+import linecache
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from types import FrameType
+
+import torch
+from torch.distributed import distributed_c10d
+
+from manyhead.records.pulse import Pulse
+from manyhead.trainers.accelerator import Accelerator
+
+SAMPLE_SECONDS = 0.05
+WINDOW_SECONDS = 10.0
+
+
+def collective_counts() -> dict[str, int]:
+    """How many operations this rank has begun in each of its groups."""
+    counts = dict[str, int]()
+    for group, name in list(distributed_c10d._world.pg_names.items()):
+        with contextlib.suppress(RuntimeError):  # not every back end counts
+            counts[name] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return counts
+
+
+class MatrixProbe:
+    """The same small product on every rank."""
+
+    def __init__(self, accelerator: Accelerator) -> None:
+        self.accelerator, is_cpu = accelerator, accelerator.device.type == "cpu"
+        self.size, self.dtype = (512, torch.float32) if is_cpu else (4096, torch.float16)
+        self.flops = 4 * 2 * self.size**3
+
+    def seconds(self) -> float:
+        matrix = torch.full((self.size, self.size), 1e-2, dtype=self.dtype, device=self.accelerator.device)
+        self.accelerator.synchronize()
+        started = time.perf_counter()
+        for _ in range(4):
+            torch.mm(matrix, matrix)
+        self.accelerator.synchronize()
+        return time.perf_counter() - started
+
+
+class Pace:
+    """Ranks that wait for one another all take the same time for a step, so the time that a step takes names no one.
+
+    On the CPU, samples of the stack give the time that this rank did not spend waiting. A device's waiting cannot be
+    seen from the host, so there a fixed product is timed.
+    """
+
+    def __init__(self, accelerator: Accelerator, pulse: Pulse, peers: int) -> None:
+        """Ranks with the same `peers` have the same work."""
+        self.pulse, self.peers, self.window, self.opened = pulse, peers, 0, time.monotonic()
+        self.probe = None if accelerator.device.type == "cpu" else MatrixProbe(accelerator)
+        self.busy = 0.0
+        self._in_step = False
+        if not self.probe:
+            sampler = threading.Thread(target=_sample, args=(weakref.ref(self), threading.get_ident()), daemon=True)
+            sampler.start()
+
+    @contextlib.contextmanager
+    def timing(self) -> Iterator[None]:
+        self._in_step = True
+        yield
+        self._in_step = False
+
+    def is_due(self) -> bool:
+        """The ranks must agree on it."""
+        return time.monotonic() - self.opened > WINDOW_SECONDS
+
+    def report(self) -> None:
+        costs = {"device": min(self.probe.seconds() for _ in range(2))} if self.probe else {"own work": self.busy}
+        self.window, self.opened, self.busy = self.window + 1, time.monotonic(), 0.0
+        self.pulse.pace = {"window": self.window, "peers": self.peers, "costs": costs}
+
+
+def _sample(reference: weakref.ref[Pace], thread: int) -> None:
+    """For as long as the `Pace` lives."""
+    while reference():
+        before = time.monotonic()
+        time.sleep(SAMPLE_SECONDS)
+        if (pace := reference()) and pace._in_step and not _is_waiting(sys._current_frames()[thread]):
+            pace.busy += time.monotonic() - before
+        del pace
+
+
+def _is_waiting(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    return file == distributed_c10d.__file__ or "wait" in linecache.getline(file, frame.f_lineno or 0)
