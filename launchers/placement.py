@@ -58,7 +58,9 @@ def place(cluster: Cluster) -> Placement:
 
 
 def this_machine(allocation: Allocation | None = None) -> Placement:
-    return Placement("local", (Host(socket.gethostname(), allocation.devices if allocation else None),), allocation=allocation)
+    return Placement(
+        "local", (Host(socket.gethostname(), allocation.devices if allocation else None),), allocation=allocation
+    )
 
 
 def slurm_nodes(allocation: Allocation) -> Placement:

@@ -6,6 +6,9 @@ from hypothesis import settings
 # Set before anything is imported, and inherited by every process that a test starts.
 os.environ.update(MANYHEAD_SITE="", WANDB_ERROR_REPORTING="false", WANDB_MODE="offline", GLOO_SOCKET_IFNAME="lo")
 os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from threads, and lose much on a busy machine
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command compiles all that it imports
+for name in [name for name in os.environ if name.startswith(("SLURM_", "PET_", "ARNOLD_"))]:
+    del os.environ[name]  # the tests may themselves run in a job
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

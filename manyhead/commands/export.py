@@ -5,6 +5,7 @@ import uuid
 from pathlib import Path
 from typing import get_args
 
+from manyhead.commands import folders
 from manyhead.commands.arguments import Parser
 from manyhead.conf.errors import Refusal
 from manyhead.conf.fields import Precision
@@ -14,7 +15,7 @@ from manyhead.records.run_folder import RunFolder
 
 def main(argv: list[str]) -> int:
     parser = Parser("export", __doc__)
-    parser.add_argument("folder", type=Path, metavar="DIR", help="the run's folder")
+    parser.add_argument("folder", type=folders.find, metavar="DIR", help=folders.HELP)
     parser.add_argument("--step", type=int, metavar="N", help="default: the latest checkpoint")
     parser.add_argument("--dtype", choices=get_args(Precision), help="default: the run's export.dtype")
     parser.add_argument("--out", type=Path, help="a new folder; default: DIR/exports/step_N_DTYPE")

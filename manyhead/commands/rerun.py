@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from manyhead.commands.resume import continue_run
+from manyhead.commands.continuing import continue_run
 from manyhead.conf.allocation import scheduler_job
 from manyhead.conf.compose import Composer
 from manyhead.conf.errors import Refusal

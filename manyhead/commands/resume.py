@@ -1,46 +1,19 @@
 """Continues a run in place, from its last whole checkpoint, with the code that it started with."""
 
-import logging
-import shutil
-from collections.abc import Iterator
-from dataclasses import replace
-from pathlib import Path
-from typing import Any
-
+from manyhead.commands import folders
 from manyhead.commands.arguments import Parser
-from manyhead.commands.checking import check, derive, refuse_with, template_file
-from manyhead.commands.job import launch_record, prepared_record, train
-from manyhead.commands.launching import check_hosts, together
-from manyhead.conf.compose import Composer, Composition
-from manyhead.conf.errors import Refusal, refuse_any
-from manyhead.conf.frozen import Values, is_within, leaves, lookup, to_values
-from manyhead.conf.layout_checks import largest_micro_batch
-from manyhead.conf.overrides import quoted, split
-from manyhead.conf.schema import Config, known
-from manyhead.launchers.console import command_name, logged_to, say
-from manyhead.launchers.environment import environment, names_a_place
+from manyhead.commands.continuing import amended, continue_run
+from manyhead.commands.launching import together
+from manyhead.conf.compose import Composer
+from manyhead.launchers.console import say
 from manyhead.launchers.fleet import Fleet
-from manyhead.launchers.supervisor import Outcome
-from manyhead.launchers.training import files_to_read
-from manyhead.records.checksums import checksums
-from manyhead.records.queue import queue_state
 from manyhead.records.run_folder import RunFolder
 from manyhead.records.status import Status
-from manyhead.trainers.data.prepared import PreparedData
-
-log = logging.getLogger(__name__)
-
-# Steps were taken under these, so they cannot change. data.path may, if the samples stay the same.
-FIXED = (
-    *("experiment", "output_root", "run_id", "rehearse", "rehearse_on", "checkpoint.dir", "model"),
-    *("train.seed", "train.seq_len", "train.global_batch"),
-    *("optim.schedule", "optim.schedule_steps", "optim.warmup", "optim.decay_fraction"),
-)
 
 
 def main(argv: list[str]) -> int:
     parser = Parser("resume", __doc__)
-    parser.add_argument("folder", type=Path, metavar="DIR", help="the run's folder")
+    parser.add_argument("folder", type=folders.find, metavar="DIR", help=folders.HELP)
     parser.add_argument("--step", type=int, metavar="N", help="go back to this checkpoint; later ones are set aside")
     parser.add_overrides()
     arguments = parser.read(argv)
@@ -54,176 +27,9 @@ def main(argv: list[str]) -> int:
         say(str(run.path))
         return outcome.exit_code
 
-    return together(_amended(run, composer, arguments.overrides).cfg, lead)
-
-
-def continue_run(
-    run: RunFolder, composer: Composer, overrides: list[str], fleet: Fleet, step: int | None = None
-) -> Outcome:
-    """`overrides` are as typed. `step` is a checkpoint to go back to."""
-    with run.locked() as lock:
-        if (
-            (status := Status.read(run)).job_id
-            and not status.has_ended
-            and queue_state(status.job_id) not in (None, "UNKNOWN")
-        ):
-            raise Refusal(f"{run.path} is in Slurm's queue, as job {status.job_id}. Use `stop` first.")
-        run.own_checkpoints()
-        before, manifest, composition = run.config(), run.manifest(), _amended(run, composer, overrides)
-        cfg = composition.cfg
-        with logged_to(run.logs / "launcher.log"):
-            checksummer = checksums if fleet.placement.way == "sbatch" else fleet.muster(cfg).checksums
-            if step is None:
-                step = run.checkpoints.pass_over_damaged(checksummer)
-            else:
-                run.checkpoints.choose(step, checksummer)
-        data, weights = _same_inputs(run, composition, needs_weights=not step)
-        refuse_any(_checkpoint_problems(run, composition, step))
-
-        recorded, number = _recorded(manifest, before, composition), len(manifest["resumes"]) + 1
-        manifest["prepared"] = prepared_record(cfg, data, weights, copy := f"deepspeed_{number}.json")
-        hosts = check_hosts(cfg, fleet, files_to_read(manifest["prepared"]))
-        resume = {"step": step, "overrides": overrides, "changes": _changes(to_values(before), cfg)}
-        manifest["resumes"].append(resume | launch_record(cfg, environment(cfg, recorded), hosts))
-        try:
-            if cfg.parallelism.deepspeed_config:
-                shutil.copyfile(cfg.parallelism.deepspeed_config, run.inputs / copy)
-            run.write_manifest(manifest)
-        except OSError as error:
-            raise Refusal(f"Cannot write to {run.path}: {error.strerror}. Make room, and resume again.") from error
-        run.checkpoints.set_aside_after(step, f"abandoned_{number}")
-        if run.model.exists() and step < known(cfg.train.steps):  # it would pass for the final weights
-            run.model.rename(run.path / f"model_step_{before.train.steps}_{number}")
-
-        log.info("Resuming after step %d." if step else "There is no checkpoint, so this starts after step %d.", step)
-        return train(run, data, fleet, lock, recorded)
+    return together(amended(run, composer, arguments.overrides).cfg, lead)
 
 
 def _has_finished(run: RunFolder, overrides: list[str], step: int | None) -> bool:
     steps = run.config().train.steps
     return Status.read(run).state == "finished" and not overrides and run.checkpoints.choose(step) == steps
-
-
-def _amended(run: RunFolder, composer: Composer, typed: list[str]) -> Composition:
-    before, values, overrides = run.config(), run.values(), quoted(typed)
-    if before.cluster.hostfile and not Path(before.cluster.hostfile).exists() and (run.inputs / "hostfile").exists():
-        values["cluster"]["hostfile"] = str(run.inputs / "hostfile")
-    values["cluster"]["detach"] = False  # it holds for one launch
-    if copy := run.manifest()["prepared"]["deepspeed_config"]:
-        values["parallelism"]["deepspeed_config"] = str(run.inputs / copy)
-    if (template := template_file(before)) and (run.inputs / template.name).exists():
-        values["data"]["template"] = str(run.inputs / template.name)
-    values["checkpoint"]["load_optimizer"] = True  # false holds for one resume
-    _find_places_afresh(values, composer)
-    if "network" in split(overrides, sweeping=False)[0].picks:  # the old preset may have been promoted to `env`
-        values["env"] = dict(values["env"].items() - before.network.env.items())
-    composition = composer.amend(values, overrides)
-    cfg, given = composition.cfg, composition.command_line.gives
-    refuse_with(composition, list(_fixed_problems(run, before, composition)))
-
-    # What was derived from the old layout is derived again, unless the layout stays.
-    if "hardware" in composition.command_line.picks and not given("cluster.devices"):
-        cfg.cluster.devices = None
-    if (cfg.cluster.devices != before.cluster.devices or given("env.OMP_NUM_THREADS")) and not given("cluster.threads"):
-        cfg.cluster.threads = None
-    if before.export.dtype == before.train.precision and not given("export.dtype"):
-        cfg.export.dtype = None
-    micro_batch = cfg.train.micro_batch
-    if given("cluster.hostfile") or given("cluster.hosts"):
-        cfg.cluster.kind = cfg.cluster.kind if given("cluster.kind") else "hostfile"
-    sizes = [(each.parallelism, each.cluster.nodes, each.cluster.devices) for each in (cfg, before)]
-    if sizes[0] != sizes[1]:
-        cfg.train.micro_batch = micro_batch if given("train.micro_batch") else None
-        cfg.data.pack = cfg.data.pack if given("data.pack") or not before.data.pack else None
-    check(composition, is_new=False)
-    if cfg.train.micro_batch is None:
-        cfg.train.micro_batch = largest_micro_batch(cfg, known(before.train.micro_batch))
-    derive(composition)
-    return composition
-
-
-def _fixed_problems(run: RunFolder, before: Config, composition: Composition) -> Iterator[str]:
-    cfg = composition.cfg
-    for key in _changes(to_values(before), cfg):
-        if is_within(key, *FIXED) and key not in composition.problems:
-            yield f"{key} cannot change at a resume, since steps were taken under it. Start a new run instead."
-    if cfg.parallelism.engine != before.parallelism.engine:
-        export = f"{command_name()} export {run.path}{' --merge-lora' * bool(cfg.model.lora)}"
-        yield (
-            f"A resume cannot change the engine from {before.parallelism.engine} to {cfg.parallelism.engine}. Write "
-            f"the weights with `{export}`, and give them to a new run as model.pretrained."
-        )
-
-
-def _checkpoint_problems(run: RunFolder, composition: Composition, step: int) -> Iterator[str]:
-    cfg = composition.cfg
-    if step == cfg.train.steps != run.config().train.steps and (cfg.data.split or cfg.data.eval_path):
-        yield f"A run's last step is evaluated, and step {step} is past. Give train.steps={step + 1}, or use `export`."
-    has_decayed = cfg.optim.schedule != "constant" and step >= known(cfg.optim.schedule_steps)
-    if (
-        has_decayed
-        and composition.command_line.gives("optim.lr")
-        and not composition.command_line.gives("optim.min_lr")
-    ):
-        yield "optim.lr has no effect past the schedule's end, where the rate is optim.min_lr. Set that."
-    if known(cfg.train.steps) < step:
-        yield f"train.steps={cfg.train.steps}, but the run has a checkpoint of step {step}. Raise it."
-    continues = 0 < step < known(cfg.train.steps)
-    if continues and cfg.checkpoint.load_optimizer and not run.checkpoints.progress(step).has_optimizer:
-        yield (
-            f"The checkpoint of step {step} holds weights only, so the run cannot continue exactly. "
-            "Add checkpoint.load_optimizer=false to continue with a fresh optimizer."
-        )
-
-
-def _find_places_afresh(values: Values, composer: Composer) -> None:
-    """Recorded adapters and addresses become a preset, which today's environment and site file can replace."""
-    for name in filter(names_a_place, list(values["env"])):
-        values["network"]["env"][name] = values["env"].pop(name)
-    for key, value in composer.site.common.changes.items():
-        if key.startswith("env.") and names_a_place(key):
-            values["env"][key.removeprefix("env.")] = value
-
-
-def _same_inputs(run: RunFolder, composition: Composition, needs_weights: bool) -> tuple[PreparedData, Path | None]:
-    from manyhead.trainers.data.tokenizer import load_tokenizer
-    from manyhead.trainers.models.folder import fetch
-    from manyhead.trainers.prepare import prepare_samples, weights_fingerprint
-
-    cfg, recorded = composition.cfg, run.manifest()["fingerprints"]
-    copies = f" A copy of the data is in {run.inputs / 'data'}." if run.manifest()["data_copies"] else ""
-    try:
-        tokenizer = load_tokenizer(cfg) if recorded["tokenizer"] else None
-    except Refusal:  # the original is gone
-        tokenizer = load_tokenizer(replace(cfg, model=replace(cfg.model, tokenizer=str(run.assets))))
-    try:
-        data = prepare_samples(cfg, tokenizer)
-    except Refusal as refusal:
-        raise Refusal(f"{refusal} If the data has moved, give data.path.{copies}") from refusal
-    if data.fingerprint != recorded["data"]:
-        typed = " and ".join(key for key in composition.command_line.changes if is_within(key, "data"))
-        cause = f"Remove {typed}" if typed else "The data or the tokenizer changed. Give data.path of the original"
-        raise Refusal(f"The samples differ from those that this run started with. {cause}.{copies}")
-
-    weights = None
-    if needs_weights and recorded["weights"]:
-        weights = fetch(known(cfg.model.pretrained), cfg.model.revision, weights=True)
-        if weights_fingerprint(cfg, weights) != recorded["weights"]:
-            raise Refusal(f"The weights in {weights} have changed since this run started. Start a new run.")
-    return data, weights
-
-
-def _recorded(manifest: dict[str, Any], before: Config, composition: Composition) -> dict[str, str]:
-    """The latest launch's environment, less what the config decides afresh."""
-    afresh = {"OMP_NUM_THREADS", *before.env}
-    for group in {"hardware", "network"} & composition.command_line.picks.keys():
-        afresh |= {*getattr(before, group).env, *getattr(composition.cfg, group).env}
-    latest = [manifest, *manifest["resumes"]][-1]["environment"]
-    return {name: value for name, value in latest.items() if name not in afresh}
-
-
-def _changes(before: Values, cfg: Config) -> dict[str, Any]:
-    after = to_values(cfg)
-    variables = ("env", "hardware.env", "network.env")  # whole, so that one that was removed stays removed
-    keys = [key for key, _ in (*leaves(before), *leaves(after)) if not is_within(key, *variables)] + list(variables)
-    return {key: lookup(after, key) for key in keys if lookup(after, key) != lookup(before, key)}

@@ -1,8 +1,8 @@
 """Has a run save a checkpoint and end, on every node, and waits until it has. It works from any host."""
 
 import time
-from pathlib import Path
 
+from manyhead.commands import folders
 from manyhead.commands.arguments import Parser
 from manyhead.launchers.console import say
 from manyhead.launchers.handover import request_stop
@@ -12,7 +12,7 @@ from manyhead.records.status import Status
 
 def main(argv: list[str]) -> int:
     parser = Parser("stop", __doc__)
-    parser.add_argument("folder", type=Path, metavar="DIR", help="the run's folder")
+    parser.add_argument("folder", type=folders.find, metavar="DIR", help=folders.HELP)
     parser.add_argument("--now", action="store_true", help="do not wait for the step's end, and save nothing")
     arguments = parser.read(argv)
     run = RunFolder.open(arguments.folder)
