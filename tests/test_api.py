@@ -75,11 +75,16 @@ def test_an_interrupted_launch_saves_and_resumes_and_wandb_has_every_row(tmp_pat
     assert capsys.readouterr().out == ""
 
 
+def test_a_failed_command_raises_with_its_run_and_its_last_words(tmp_path, monkeypatch):
+    folder = write_run(tmp_path / "outputs/e/v1", status={"state": "failed"})
+    monkeypatch.setattr("manyhead.api._COMMAND", f"print({str(folder)!r}); raise SystemExit('rank 3 ran out')")
+    with pytest.raises(manyhead.RunFailed, match="rank 3 ran out") as raised:
+        manyhead.launch()
+    assert raised.value.run == manyhead.open_run(folder)
+
+
 @pytest.mark.slow
-def test_a_sweep_is_one_wandb_group_and_a_failed_run_raises():
-    sweep = manyhead.sweep(*SMALL, "tracker=wandb", "train.steps=4", "optim.lr=1e-3,1e30", quiet=True)
-    assert [job["state"] for job in sweep.jobs] == ["finished", "failed"]
-    assert {offline_run(job["run"].path)[0].run_group for job in sweep.jobs} == {"quickstart/sweep_1"}
-    with pytest.raises(manyhead.RunFailed, match="non-finite") as raised:
-        sweep.jobs[1]["run"].resume(quiet=True)
-    assert raised.value.run.failures
+def test_a_launched_sweep_is_a_wandb_group():
+    sweep = manyhead.sweep(*SMALL, "tracker=wandb", "train.steps=2", quiet=True)
+    assert sweep.jobs == [{"run": sweep.best, "state": "finished", "objective": sweep.best.metric("loss")[2]}]
+    assert offline_run(sweep.best.path)[0].run_group == "quickstart/sweep_1"

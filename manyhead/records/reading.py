@@ -63,8 +63,8 @@ class Version:
     @cached_property
     def status(self) -> Status:
         with reading(file := self.path / "status.json"):
-            status, written = Status.current(self.folder), Status.read(self.folder)
-            if status.attempts and (status.state, written.state) == ("failed", "running"):
+            status = Status.current(self.folder)
+            if status.attempts and status.state == "failed" and Status.read(self.folder).state == "running":
                 # The launcher wrote this file until it died.
                 last_sign = datetime.fromtimestamp(file.stat().st_mtime, UTC)
                 status.attempts[-1]["end"] = last_sign.isoformat(timespec="seconds")
@@ -95,9 +95,14 @@ class Version:
         return self._parse(self._config_text)
 
     def setting(self, key: str) -> Any:
-        """Parses only the key's section, since parsing whole configs would be most of the time of a listing."""
-        section = re.search(rf"^{re.escape(key.partition('.')[0])}:.*\n(?:[ \n-].*\n)*", self._config_text, re.M)
-        return lookup(self._parse(section[0]) if section else self.settings, key)
+        """Parses only the key's own lines, since parsing whole configs would be most of the time of a listing."""
+        headings, body = "", self._config_text
+        for depth, name in enumerate(key.split(".")):
+            indent = "  " * depth
+            if not (block := re.search(rf"^({indent}{re.escape(name)}:.*\n)((?:(?:{indent}[ -].*)?\n)*)", body, re.M)):
+                break
+            headings, body = headings + block[1], block[2]
+        return lookup(self._parse(headings + body) if headings else self.settings, key)
 
     @property
     def seconds(self) -> float:

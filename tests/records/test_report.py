@@ -4,6 +4,7 @@ from html.parser import HTMLParser
 
 import pytest
 
+from manyhead.conf.errors import Refusal
 from manyhead.records.report import write_report
 from tests.support.browser import chromium
 from tests.support.cli import wait_until
@@ -73,6 +74,15 @@ def test_a_cell_shows_the_best_over_further_keys(tmp_path):
 def test_a_sweep_in_which_nothing_has_started(tmp_path):
     sweep = write_sweep(tmp_path / "e", [({"optim.lr": lr}, "pending", None) for lr in (1, 2)])
     assert "No job has finished" in write_report([sweep]).read_text()
+
+
+def test_a_report_replaces_an_earlier_one_and_nobody_elses_file(folders, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert write_report(folders[1:], tmp_path) == write_report(folders) == tmp_path / "report.html"
+    (tmp_path / "report.html").write_text("mine")
+    with pytest.raises(Refusal, match="--out"):
+        write_report(folders)
+    assert (tmp_path / "report.html").read_text() == "mine"
 
 
 def test_names_stay_text_and_nothing_is_fetched(folders, tmp_path):

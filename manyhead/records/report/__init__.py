@@ -12,17 +12,21 @@ from manyhead.records.files import write_text
 from manyhead.records.reading import Selection
 
 NAME = "report.html"
+SIGNATURE = b'<meta name="generator" content="manyhead">'
 
 
 def write_report(folders: Sequence[Path], out: Path | None = None) -> Path:
     """Of versions, sweeps or experiments. By default the file lies in the one folder, or else in the working folder."""
     selection = Selection.open(folders)
+    is_named = bool(out and not out.expanduser().is_dir())
     out = (out or (folders[0] if len(set(folders)) == 1 else Path.cwd())).expanduser().resolve()
     out = out / NAME if out.is_dir() else out
     if out.suffix.lower() not in (".html", ".htm"):  # `report --out v1/config.yaml` must not replace that
         raise Refusal(f"{out} is neither a folder nor the name of an HTML file. End it in .html.")
     page = render(selection)
     try:
+        if not is_named and out.exists() and SIGNATURE not in out.read_bytes():
+            raise Refusal(f"{out} exists, and is no report of manyhead's. Name a file with --out.")
         out.parent.mkdir(parents=True, exist_ok=True)
         write_text(out, page)
     except OSError as error:
