@@ -1,0 +1,36 @@
+"""The entry point of a worker that extracts features. All that it knows, it reads from the run's folder."""
+
+import os
+from contextlib import suppress
+
+from manyhead.conf.features import features_of
+from manyhead.records.pulse import Pulse
+from manyhead.records.run_folder import RunFolder
+from manyhead.trainers.features.encoders import model_class
+from manyhead.trainers.features.extract import extract
+from manyhead.trainers.features.prepared import Prepared
+
+
+def preload(run: RunFolder) -> None:
+    """Imports, in the agent, what every worker would otherwise import for itself."""
+    cfg, prepared = run.config(), Prepared(**run.manifest()["prepared"])
+    if cfg.hardware.device != "cpu":  # importing diffusers may look for devices, after which a fork cannot use them
+        return
+    for name, encoder in features_of(cfg).active.items():
+        with suppress(Exception):  # the worker meets it again, and explains it
+            model_class(encoder, prepared.folders[name])
+
+
+def main(run: RunFolder, pulse: Pulse) -> None:
+    cfg = run.config()
+    extract(
+        cfg,
+        Prepared(**run.manifest()["prepared"]),
+        f"{cfg.hardware.device}:{os.environ['LOCAL_RANK']}",
+        rank=int(os.environ["RANK"]),
+        world_size=int(os.environ["WORLD_SIZE"]),
+        group=cfg.cluster.group,
+        groups=cfg.cluster.groups,
+        on_item=pulse.beat,
+        stop_requested=lambda: pulse.stop_requested,
+    )
