@@ -20,6 +20,7 @@ from manyhead.records.reading import Version
 from manyhead.records.run_folder import RunFolder
 
 POLL_SECONDS = 0.2
+QUEUED_SECONDS = 15  # each look at a queued run is a request to the scheduler
 
 
 def main(argv: list[str]) -> int:
@@ -40,7 +41,7 @@ def main(argv: list[str]) -> int:
         so_far = log.news(to_the_end=not active)
         _print(so_far if arguments.lines is None else iter(deque(so_far, arguments.lines)))
         while active and not _reader_is_gone():
-            time.sleep(POLL_SECONDS)
+            time.sleep(POLL_SECONDS if run.is_running() else QUEUED_SECONDS if _is_active(run) else 0)
             active = _is_active(run)  # asked before reading, so that the last lines are not missed
             _print(log.news(to_the_end=not active))
     except BrokenPipeError:
@@ -107,8 +108,8 @@ def _numbers(run: RunFolder, pattern: str) -> list[int]:
 
 
 def _is_active(run: RunFolder) -> bool:
-    """Between a failure and its restart the state is `failed`, but the launcher still holds the lock."""
-    return Version(run).status.state in ("queued", "running") or run.is_running()
+    """The launcher may still write after the state has changed, but only while it holds the lock."""
+    return run.is_running() or not Version(run).status.has_ended
 
 
 def _print(lines: Iterator[str]) -> None:

@@ -6,7 +6,7 @@ from manyhead.commands.compare import curves_of
 from manyhead.commands.drawing import choose_metric, draw
 from manyhead.launchers.console import say
 from manyhead.records import finding
-from manyhead.records.comparison import facts, failure_place, ranking, results
+from manyhead.records.comparison import facts, ranking, results, where
 from manyhead.records.curves import Curve
 from manyhead.records.reading import Selection, Version
 from manyhead.records.tables import printable, text_table
@@ -44,7 +44,7 @@ def _failures(version: Version) -> str:
     failures = version.status.failures
     lines = [f"{len(failures) - FAILURES} earlier failures are in status.json."] * (len(failures) > FAILURES)
     for failure in failures[-FAILURES:]:
-        place = f" ({where})" if (where := failure_place(failure)) else ""
+        place = f" ({where(failure)})" if where(failure) else ""
         cause = "\n  ".join(map(printable, failure["cause"].splitlines()))
         lines.append(f"Attempt {failure['attempt']} failed after step {failure['step']}{place}: {cause}")
     return "\n".join(lines)

@@ -50,7 +50,7 @@ def results(version: Version) -> dict[str, str]:
     """The same keys for every run. What a run lacks is empty."""
     speeds = sorted(values(version, "tokens_per_s"))
     utilisation = sorted(values(version, "mfu"))
-    tokens, goodput = values(version, "tokens"), getattr(version.status, "goodput", None)
+    tokens, goodput = values(version, "tokens"), version.status.goodput
     return {
         "state": version.status.state,
         "step": progress(version.last_row.get("step", version.status.step), version.setting("train.steps")),
@@ -86,30 +86,31 @@ def facts(version: Version) -> dict[str, str]:
         "reproduces": manifest.get("parent") and as_typed(manifest["parent"]),
         "verdict": version.verdict,
         "commit": git and git["commit"][:12] + ", with edits" * bool(git.get("dirty")),
-        "job": getattr(status, "job_id", None),
-        "slow ranks": (slow := getattr(status, "slow_ranks", None)) and as_typed(slow),
+        "job": status.job_id,
+        "slow ranks": ", ".join(map(where, status.slow_ranks)),
         "attempts": len(status.attempts) > 1 and len(status.attempts),
         "checkpoints": ", ".join(map(str, version.folder.checkpoints.steps())),
     }
     return {name: str(value) for name, value in found.items() if value}
 
 
-def failure_place(failure: dict[str, Any]) -> str:
-    rank = f"rank {failure['rank']}" if failure.get("rank") is not None else ""
-    return " on ".join(filter(None, [rank, failure.get("host")]))
+def where(event: dict[str, Any]) -> str:
+    """Of a failure, or of a slow rank."""
+    rank = f"rank {event['rank']}" if event.get("rank") is not None else ""
+    return " on ".join(filter(None, [rank, event.get("host")]))
 
 
 def ranking(sweep: SweepRecord) -> list[list[str]]:
     """With a header."""
     return [["", "run", "objective", "state", *sweep.keys]] + [
         [
-            str(place) if job.is_ranked else "",
+            str(position) if job.is_ranked else "",
             job.version.path.name if job.version else "",
             figure(job.objective),
             job.state,
             *(job.swept.get(key, "") for key in sweep.keys),
         ]
-        for place, job in enumerate(sweep.jobs, 1)
+        for position, job in enumerate(sweep.jobs, 1)
     ]
 
 

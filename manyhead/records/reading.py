@@ -84,7 +84,8 @@ class Version:
             size, length = file.seek(0, 2), 2048
             while True:
                 start = file.seek(max(0, size - length))
-                whole = file.read(length).split(b"\n")[bool(start) : -1]
+                lines = file.read(length).split(b"\n")[bool(start) : -1]
+                whole = [line for line in lines if b"\0" not in line]  # on NFS, a write that has not arrived
                 if whole or not start:
                     return json.loads(whole[-1]) if whole else {}
                 length *= 8

@@ -19,6 +19,7 @@ from manyhead.records.status import Status
 from tests.support.cli import ROOT
 from tests.support.records import restarted, training_rows, write_run, write_sweep
 
+SLOW = {"goodput": 0.5, "slow_ranks": [{"rank": 3, "host": "node-c"}]}
 FORMULA = '=HYPERLINK("x"), two\nlines'
 
 
@@ -26,7 +27,7 @@ FORMULA = '=HYPERLINK("x"), two\nlines'
 def outputs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     root = tmp_path / "outputs"
-    write_run(root / "a/v2", {"optim.lr": 5e-4, "run_name": FORMULA}, status=restarted(20), started=10)
+    write_run(root / "a/v2", {"optim.lr": 5e-4, "run_name": FORMULA}, status=restarted(20) | SLOW, started=10)
     write_run(root / "a/v10", {"optim.lr": 1e-3}, training_rows(20, floor=1), {"state": "running"}, started=20)
     script = {"train.steps": None, "model": None}
     write_run(root / "实验 b/v1", script, [{"step": 1, "accuracy": 0.5}], started=30, choices={"recipe": "script"})
@@ -144,6 +145,7 @@ def test_mistakes_are_refused(run, arguments, message):
 def test_show_tells_the_result_the_failures_and_the_curve(run, outputs):
     shown, last = run("show", "a/v2"), list(training_rows(20))[-1]
     assert ["loss", f"{last['loss']:.5g}"] in words(shown) and ["tokens", "81,920"] in words(shown)
+    assert ["goodput", "50%"] in words(shown) and "rank 3 on node-c" in shown
     assert "Attempt 1 failed after step 10 (rank 1 on node-b): It was killed by SIGKILL." in shown
     assert sum("\u2801" <= character <= "\u28ff" for character in shown) > 50 and "\x1b" not in shown
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import cycle
 from typing import Any
 
-from manyhead.records.comparison import failure_place
+from manyhead.records.comparison import where
 from manyhead.records.curves import Curve, fields
 from manyhead.records.reading import Selection, SweepRecord, Version, span
 from manyhead.records.tables import duration, figure
@@ -182,7 +182,7 @@ def _story(run: Run, attempt: dict[str, Any], seconds: float) -> str:
     ]
     for failure in run.version.status.failures:
         if failure["attempt"] == attempt["attempt"]:
-            lines += [failure_place(failure), failure["cause"].partition("\n")[0][:120]]
+            lines += [where(failure), failure["cause"].partition("\n")[0][:120]]
     return "<br>".join(map(text, filter(None, lines)))
 
 
