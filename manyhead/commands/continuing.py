@@ -3,25 +3,26 @@
 import logging
 import shutil
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from manyhead.commands.checking import check, derive, refuse_with, template_file
+from manyhead.commands.amending import amend, complete, recorded_environment, with_copies
+from manyhead.commands.checking import check, refuse_with
 from manyhead.commands.job import launch_record, prepared_record, train
 from manyhead.commands.launching import check_hosts
 from manyhead.conf.compose import Composer, Composition
 from manyhead.conf.errors import Refusal, refuse_any
 from manyhead.conf.frozen import Values, is_within, leaves, lookup, to_values
-from manyhead.conf.layout_checks import largest_micro_batch
-from manyhead.conf.overrides import quoted, split
+from manyhead.conf.overrides import quoted
 from manyhead.conf.schema import Config, known
 from manyhead.launchers.console import command_name, logged_to
-from manyhead.launchers.environment import environment, names_a_place
+from manyhead.launchers.environment import environment
 from manyhead.launchers.fleet import Fleet
 from manyhead.launchers.supervisor import Outcome
 from manyhead.launchers.training import files_to_read
 from manyhead.records.checksums import checksums
+from manyhead.records.lock import Lock
 from manyhead.records.queue import queue_state
 from manyhead.records.run_folder import RunFolder
 from manyhead.records.status import Status
@@ -60,11 +61,28 @@ def continue_run(
         data, weights = _same_inputs(run, composition, needs_weights=not step)
         refuse_any(_checkpoint_problems(run, composition, step))
 
-        recorded, number = _recorded(manifest, before, composition), len(manifest["resumes"]) + 1
-        manifest["prepared"] = prepared_record(cfg, data, weights, copy := f"deepspeed_{number}.json")
+        recorded = recorded_environment([manifest, *manifest["resumes"]][-1], before, composition)
+        return Resume(step, overrides, cfg, data, weights, recorded).launch(run, fleet, lock)
+
+
+@dataclass
+class Resume:
+    """One that has passed its checks."""
+
+    step: int
+    overrides: list[str]
+    cfg: Config
+    data: PreparedData
+    weights: Path | None
+    recorded: dict[str, str]
+
+    def launch(self, run: RunFolder, fleet: Fleet, lock: Lock) -> Outcome:
+        before, manifest, cfg, step = run.config(), run.manifest(), self.cfg, self.step
+        number = len(manifest["resumes"]) + 1
+        manifest["prepared"] = prepared_record(cfg, self.data, self.weights, copy := f"deepspeed_{number}.json")
         hosts = check_hosts(cfg, fleet, files_to_read(manifest["prepared"]))
-        resume = {"step": step, "overrides": overrides, "changes": _changes(to_values(before), cfg)}
-        manifest["resumes"].append(resume | launch_record(cfg, environment(cfg, recorded), hosts))
+        resume = {"step": step, "overrides": self.overrides, "changes": _changes(to_values(before), cfg)}
+        manifest["resumes"].append(resume | launch_record(cfg, environment(cfg, self.recorded), hosts))
         try:
             if cfg.parallelism.deepspeed_config:
                 shutil.copyfile(cfg.parallelism.deepspeed_config, run.inputs / copy)
@@ -76,44 +94,17 @@ def continue_run(
             run.model.rename(run.path / f"model_step_{before.train.steps}_{number}")
 
         log.info("Resuming after step %d." if step else "There is no checkpoint, so this starts after step %d.", step)
-        return train(run, data, fleet, lock, recorded)
+        return train(run, self.data, fleet, lock, self.recorded)
 
 
 def amended(run: RunFolder, composer: Composer, typed: list[str]) -> Composition:
-    before, values, overrides = run.config(), run.values(), quoted(typed)
-    if before.cluster.hostfile and not Path(before.cluster.hostfile).exists() and (run.inputs / "hostfile").exists():
-        values["cluster"]["hostfile"] = str(run.inputs / "hostfile")
-    values["cluster"]["detach"] = False  # it holds for one launch
-    if copy := run.manifest()["prepared"]["deepspeed_config"]:
-        values["parallelism"]["deepspeed_config"] = str(run.inputs / copy)
-    if (template := template_file(before)) and (run.inputs / template.name).exists():
-        values["data"]["template"] = str(run.inputs / template.name)
+    before, copy = run.config(), run.manifest()["prepared"]["deepspeed_config"]
+    values = with_copies(run.values(), run, run.inputs / copy if copy else None)
     values["checkpoint"]["load_optimizer"] = True  # false holds for one resume
-    _find_places_afresh(values, composer)
-    if "network" in split(overrides, sweeping=False)[0].picks:  # the old preset may have been promoted to `env`
-        values["env"] = dict(values["env"].items() - before.network.env.items())
-    composition = composer.amend(values, overrides)
-    cfg, given = composition.cfg, composition.command_line.gives
+    composition = amend(composer, values, quoted(typed))
     refuse_with(composition, list(_fixed_problems(run, before, composition)))
-
-    # What was derived from the old layout is derived again, unless the layout stays.
-    if "hardware" in composition.command_line.picks and not given("cluster.devices"):
-        cfg.cluster.devices = None
-    if (cfg.cluster.devices != before.cluster.devices or given("env.OMP_NUM_THREADS")) and not given("cluster.threads"):
-        cfg.cluster.threads = None
-    if before.export.dtype == before.train.precision and not given("export.dtype"):
-        cfg.export.dtype = None
-    micro_batch = cfg.train.micro_batch
-    if given("cluster.hostfile") or given("cluster.hosts"):
-        cfg.cluster.kind = cfg.cluster.kind if given("cluster.kind") else "hostfile"
-    sizes = [(each.parallelism, each.cluster.nodes, each.cluster.devices) for each in (cfg, before)]
-    if sizes[0] != sizes[1]:
-        cfg.train.micro_batch = micro_batch if given("train.micro_batch") else None
-        cfg.data.pack = cfg.data.pack if given("data.pack") or not before.data.pack else None
     check(composition, is_new=False)
-    if cfg.train.micro_batch is None:
-        cfg.train.micro_batch = largest_micro_batch(cfg, known(before.train.micro_batch))
-    derive(composition)
+    complete(composition, before)
     return composition
 
 
@@ -141,6 +132,8 @@ def _checkpoint_problems(run: RunFolder, composition: Composition, step: int) ->
         and not composition.command_line.gives("optim.min_lr")
     ):
         yield "optim.lr has no effect past the schedule's end, where the rate is optim.min_lr. Set that."
+    if composition.command_line.gives("train.loss_scale") and step and run.checkpoints.progress(step).loss_scale:
+        yield "train.loss_scale has no effect: the scale has moved since the start, and the checkpoint holds it."
     if known(cfg.train.steps) < step:
         yield f"train.steps={cfg.train.steps}, but the run has a checkpoint of step {step}. Raise it."
     continues = 0 < step < known(cfg.train.steps)
@@ -149,15 +142,6 @@ def _checkpoint_problems(run: RunFolder, composition: Composition, step: int) ->
             f"The checkpoint of step {step} holds weights only, so the run cannot continue exactly. "
             "Add checkpoint.load_optimizer=false to continue with a fresh optimizer."
         )
-
-
-def _find_places_afresh(values: Values, composer: Composer) -> None:
-    """Recorded adapters and addresses become a preset, which today's environment and site file can replace."""
-    for name in filter(names_a_place, list(values["env"])):
-        values["network"]["env"][name] = values["env"].pop(name)
-    for key, value in composer.site.common.changes.items():
-        if key.startswith("env.") and names_a_place(key):
-            values["env"][key.removeprefix("env.")] = value
 
 
 def _same_inputs(run: RunFolder, composition: Composition, needs_weights: bool) -> tuple[PreparedData, Path | None]:
@@ -186,15 +170,6 @@ def _same_inputs(run: RunFolder, composition: Composition, needs_weights: bool) 
         if weights_fingerprint(cfg, weights) != recorded["weights"]:
             raise Refusal(f"The weights in {weights} have changed since this run started. Start a new run.")
     return data, weights
-
-
-def _recorded(manifest: dict[str, Any], before: Config, composition: Composition) -> dict[str, str]:
-    """The latest launch's environment, less what the config decides afresh."""
-    afresh = {"OMP_NUM_THREADS", *before.env}
-    for group in {"hardware", "network"} & composition.command_line.picks.keys():
-        afresh |= {*getattr(before, group).env, *getattr(composition.cfg, group).env}
-    latest = [manifest, *manifest["resumes"]][-1]["environment"]
-    return {name: value for name, value in latest.items() if name not in afresh}
 
 
 def _changes(before: Values, cfg: Config) -> dict[str, Any]:

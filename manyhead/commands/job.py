@@ -22,6 +22,7 @@ from manyhead.launchers.fleet import Fleet
 from manyhead.launchers.supervisor import Outcome
 from manyhead.launchers.training import files_to_read
 from manyhead.records import provenance
+from manyhead.records.drift import this_machine
 from manyhead.records.files import write_files, write_text
 from manyhead.records.lock import Lock
 from manyhead.records.run_folder import RunFolder, claim
@@ -40,6 +41,7 @@ class Job:
     data: PreparedData
     fingerprints: dict[str, str | None]
     copies: dict[Path, bytes]  # the source and the small inputs as they were at the check, by their place in the run
+    home: Path | None = None  # of the version, in place of <output_root>/<experiment>
 
     @classmethod
     def prepare(cls, composer: Composer, composition: Composition) -> "Job":
@@ -53,14 +55,14 @@ class Job:
         derive(composition)
         data = prepare_samples(cfg, files.tokenizer)
         cfg.optim.schedule_steps = cfg.optim.schedule_steps or cfg.train.steps
-        return cls(composition, files, data, fingerprints(cfg, files, data), _copies(composer, cfg))
+        return cls(composition, files, data, fingerprints(cfg, files, data), copies_of(composer, cfg))
 
     def launch(self, fleet: Fleet, recorded: Mapping[str, str] | None = None, **notes: Any) -> Outcome:
         """Claims the next version and runs it. `recorded` is an earlier run's environment. `notes` go on record."""
         cfg = self.composition.cfg
         prepared = prepared_record(cfg, self.data, self.files.weights, "deepspeed.json")
         launch = launch_record(cfg, environment(cfg, recorded), check_hosts(cfg, fleet, files_to_read(prepared)))
-        run = RunFolder(claim(Path(cfg.output_root, cfg.experiment), "v"))
+        run = RunFolder(claim(self.home or Path(cfg.output_root, cfg.experiment), "v"))
         with run.locked() as lock:
             try:
                 self._record(run, launch | {"prepared": prepared} | notes)
@@ -80,7 +82,8 @@ class Job:
         cfg, identity = self.composition.cfg, uuid.uuid4().hex[:12]
         write_text(run.path / "config.yaml", to_yaml(cfg))
         write_files(run.path, self.copies)
-        save_assets(cfg, self.files, self.data, run.assets)
+        if not run.assets.exists():  # a reproduction brings the original's
+            save_assets(cfg, self.files, self.data, run.assets)
         disk = cfg.checkpoint.dir
         run.make_checkpoints(Path(disk, cfg.experiment, f"{run.path.name}-{identity}") if disk else None)
         run.write_manifest(
@@ -97,7 +100,7 @@ class Job:
         )
 
 
-def _copies(composer: Composer, cfg: Config) -> dict[Path, bytes]:
+def copies_of(composer: Composer, cfg: Config) -> dict[Path, bytes]:
     provenance.git_state()  # noted together with the source
     inputs = {Path("conf", name): text.encode() for name, text in composer.own_options.items()}
     if composer.site.path:
@@ -119,6 +122,7 @@ def launch_record(cfg: Config, variables: Mapping[str, str], hosts: list[str]) -
         "command": sys.argv,
         "working_folder": str(Path.cwd()),
         "hosts": hosts,
+        "machine": this_machine(),
         "packages": provenance.packages(),
         "environment": in_force(cfg, variables),
     }

@@ -1,0 +1,66 @@
+"""Repeats a run from its folder as a new version beside it, and says whether the result is the same.
+
+This runs the code in the folder, so reproduce only runs that you trust.
+"""
+
+from pathlib import Path
+
+from manyhead.commands import folders
+from manyhead.commands.arguments import Parser
+from manyhead.commands.reproducing.code import changed_since, code_of, make_it_run
+from manyhead.conf.compose import Composer
+from manyhead.conf.errors import Refusal
+from manyhead.conf.overrides import quoted, split
+from manyhead.launchers.console import say
+from manyhead.launchers.fleet import Fleet
+from manyhead.records import drift
+from manyhead.records.run_folder import RunFolder
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser("reproduce", __doc__)
+    parser.add_argument("folder", type=folders.find, metavar="DIR", help=folders.HELP)
+    parser.add_argument("--current-code", action="store_true", help="run today's source: a regression test")
+    parser.add_argument("--steps", type=int, metavar="N", help="check only the first N steps of the same schedule")
+    parser.add_overrides()
+    arguments = parser.read(argv)
+    parent, overrides = RunFolder.open(arguments.folder), quoted(arguments.overrides)
+
+    code, output_root = code_of(parent), _output_root(parent, overrides)
+    if not arguments.current_code:
+        make_it_run(code, argv, output_root / ".cache")
+
+    # Imported only now, so that nothing in today's trainers can stand in the way of the folder's.
+    from manyhead.commands.launching import together
+    from manyhead.commands.reproducing.conclusion import conclude
+    from manyhead.commands.reproducing.replay import Replay
+
+    rows = parent.metrics.rows()
+    _check_steps(parent, len(rows), arguments.steps)
+    replay = Replay(parent, Composer(arguments.config_dir), arguments.overrides, output_root)
+    replay.prepare(len(rows), arguments.steps, None if arguments.current_code else code)
+    drifted = [*drift.of_code(changed_since(code), arguments.current_code), *replay.drift()]
+
+    def lead(fleet: Fleet) -> int:
+        say(f"Reproducing {replay.extent()} of {parent.path}. Since it ran:\n{drift.listed(drifted, drift.KINDS)}")
+        outcome = replay.launch(fleet)
+        exit_code = conclude(replay, rows, outcome, drifted)
+        say(str(outcome.run.path))
+        return exit_code
+
+    return together(replay.legs[0].cfg, lead)
+
+
+def _output_root(parent: RunFolder, overrides: list[str]) -> Path:
+    """Where the run is today, which need not be where it ran."""
+    if isinstance(given := split(overrides, sweeping=False)[0].changes.get("output_root"), str):
+        return Path(given).expanduser().absolute()
+    home = parent.path.parent
+    return home.parent if home.name == parent.values().get("experiment") else home
+
+
+def _check_steps(parent: RunFolder, taken: int, asked: int | None) -> None:
+    if not taken:
+        raise Refusal(f"{parent.path} has taken no step, so there is nothing to compare. Use `resume` to run it.")
+    if asked is not None and not 1 <= asked <= taken:
+        raise Refusal(f"--steps {asked}: the run took {taken}. Give a number from 1 to {taken}.")

@@ -1,0 +1,1 @@
+"""The parts of `reproduce`. `inputs` and `weights` are those that know about training."""

@@ -1,0 +1,189 @@
+"""A past run's stretches, composed and checked for today, and launched one after another as one new version."""
+
+from collections.abc import Iterator
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from manyhead.commands.amending import amend, complete, recorded_environment, with_copies
+from manyhead.commands.checking import check, template_file
+from manyhead.commands.continuing import Resume
+from manyhead.commands.job import Job, copies_of, launch_record
+from manyhead.commands.reproducing.code import Code
+from manyhead.commands.reproducing.inputs import Inputs, Search
+from manyhead.conf.compose import Composer, Composition
+from manyhead.conf.errors import Refusal, refuse_any
+from manyhead.conf.frozen import Values, from_values, to_values
+from manyhead.conf.overrides import quoted, split
+from manyhead.conf.schema import Config, known
+from manyhead.launchers.environment import environment, names_a_place
+from manyhead.launchers.fleet import Fleet
+from manyhead.launchers.supervisor import Outcome
+from manyhead.records import drift
+from manyhead.records.drift import Drift
+from manyhead.records.history import Stretch, stretches, values_at
+from manyhead.records.run_folder import RunFolder
+
+NOT_HERE = {
+    "checkpoint.load_optimizer": "belongs to `resume`, and is replayed where it was given",
+    "cluster.detach": "does not suit `reproduce`, which stays to give the verdict, also once its terminal is closed",
+    "run_id": "has no effect: a reproduction is always a new version",
+}
+
+
+@dataclass
+class Leg:
+    """A stretch, and the launch that repeats it."""
+
+    stretch: Stretch
+    before: Config  # the stretch's, with its paths as they are today
+    composition: Composition
+
+    @property
+    def cfg(self) -> Config:
+        return self.composition.cfg
+
+    @property
+    def recorded(self) -> dict[str, str]:
+        return recorded_environment(self.stretch.launch, self.before, self.composition)
+
+
+class Replay:
+    legs: list[Leg]
+    inputs: Inputs
+    job: Job
+
+    def __init__(self, parent: RunFolder, composer: Composer, overrides: list[str], output_root: Path) -> None:
+        self.parent, self.composer, self.overrides, self.output_root = parent, composer, overrides, output_root
+        self.command_line = split(quoted(overrides), sweeping=False)[0]
+        self.manifest, self.latest = parent.manifest(), parent.values()
+
+    @property
+    def last_step(self) -> int:
+        return known(self.legs[-1].cfg.train.steps)
+
+    def prepare(self, taken: int, limit: int | None, code: Code | None) -> None:
+        """Refuses all that it can before the first step. `code` is the folder's, or None for today's."""
+        self.taken, self.code = taken, code
+        refuse_any(f"{key} {why}. Remove it." for key, why in NOT_HERE.items() if self.command_line.gives(key))
+        first, *later = stretches(self.parent, limit or taken)
+        self.legs = [leg := self._leg(first)]
+        leg.cfg.checkpoint.load_optimizer = True
+        self.inputs = Search(self.parent, leg.composition, leg.before).run()
+
+        has_length = self.command_line.gives("train.steps") or self.command_line.gives("train.epochs")
+        length = known(leg.cfg.train.steps) if has_length else taken
+        if limit and limit > length:
+            raise Refusal(f"--steps {limit} is past the last step, which the overrides make {length}. Lower it.")
+        last = limit or length
+        self.legs += [self._leg(stretch) for stretch in later if stretch.start < last]
+        ends = [*(other.stretch.start for other in self.legs[1:]), last]
+        for other, end in zip(self.legs, ends, strict=True):
+            cfg = other.cfg
+            cfg.model, cfg.data = leg.cfg.model, replace(leg.cfg.data, pack=cfg.data.pack)
+            if has_length and self._schedule_follows(length):
+                cfg.optim.schedule_steps = length
+            cfg.train.steps = end
+            complete(other.composition, other.before)
+        refuse_any(self._optimizer_problems())
+        self.job = self._job()
+
+    def extent(self) -> str:
+        planned = self.latest["train"]["steps"]
+        resumes = len(self.legs) - 1
+        replayed = f", with {resumes} resume{'s' * (resumes > 1)} replayed," if resumes else ""
+        if self.last_step > self.taken:
+            return f"and extending to step {self.last_step} the {self.taken} steps{replayed}"
+        if self.last_step == self.taken < planned:
+            return f"the {self.taken} steps that were taken (train.steps={planned} would go on){replayed}"
+        return f"{'all' if self.last_step == planned else 'the first'} {self.last_step} steps{replayed}"
+
+    def drift(self) -> list[Drift]:
+        found = [item for leg in self.legs for item in _drift_of(leg)]
+        template = template_file(self.legs[0].cfg)
+        if self.command_line.gives("data.template") and self.inputs.fingerprints != self.manifest["fingerprints"]:
+            found.append(Drift("settings", f"data.template is now {template or self.legs[0].cfg.data.template}"))
+        return [*dict.fromkeys(found), *self.inputs.drift]
+
+    def launch(self, fleet: Fleet) -> Outcome:
+        first, *later = self.legs
+        outcome = self.job.launch(fleet, first.recorded, **self._notes())
+        for leg in later:
+            if outcome.exit_code or outcome.signal:
+                break
+            with outcome.run.locked() as lock:
+                overrides, inputs = leg.stretch.launch["overrides"], self.inputs
+                resume = Resume(leg.stretch.start, overrides, leg.cfg, inputs.data, inputs.files.weights, leg.recorded)
+                outcome = resume.launch(outcome.run, fleet, lock)
+        return outcome
+
+    def _leg(self, stretch: Stretch) -> Leg:
+        values = self._as_of_today(stretch)
+        try:
+            before = from_values(values)
+        except Refusal as refusal:
+            hint = "" if self.code else " Without --current-code, the run's own code reads it."
+            raise Refusal(f"The run's config does not fit this code: {refusal}{hint}") from refusal
+        composition = amend(self.composer, values, quoted(self.overrides))
+        check(composition, is_new=False)
+        return Leg(stretch, before, composition)
+
+    def _as_of_today(self, stretch: Stretch) -> Values:
+        values = deepcopy(stretch.values)
+        # Every stretch had the same samples, and the latest knows best where they are.
+        values["data"] = self.latest["data"] | {"pack": values["data"]["pack"]}
+        if not Path(values["data"]["cache_dir"]).is_dir():
+            values["data"]["cache_dir"] = str(self.output_root / ".cache")
+        sizes = {key: values["cluster"][key] for key in ("nodes", "devices", "threads")}
+        values |= {"cluster": self.latest["cluster"] | sizes, "output_root": str(self.output_root), "run_id": None}
+        return with_copies(values, self.parent, stretch.deepspeed_file)
+
+    def _schedule_follows(self, length: int) -> bool:
+        """Another length makes another schedule, as in a new run, unless the schedule had a length of its own."""
+        first = values_at(self.parent, 0)
+        was_derived = first["optim"]["schedule_steps"] == first["train"]["steps"]
+        is_new = length != self.latest["train"]["steps"]
+        return was_derived and is_new and not self.command_line.gives("optim.schedule_steps")
+
+    def _optimizer_problems(self) -> Iterator[str]:
+        for earlier, leg in zip(self.legs, self.legs[1:], strict=False):
+            if leg.cfg.checkpoint.load_optimizer and not earlier.cfg.checkpoint.save_optimizer:
+                yield f"The resume after step {leg.stretch.start} needs checkpoint.save_optimizer=true. Set that."
+
+    def _job(self) -> Job:
+        composition, inputs = self.legs[0].composition, self.inputs
+        composition.choices = self.manifest["choices"] | composition.choices
+        copies = copies_of(self.composer, composition.cfg)
+        if self.code:
+            copies = {name: contents for name, contents in copies.items() if name.parts[0] != "code"}
+            copies |= {"code" / name: contents for name, contents in self.code.items()}
+        for folder in (self.parent.inputs / "conf", *[self.parent.assets] * inputs.keeps_assets):
+            files = filter(Path.is_file, folder.rglob("*"))
+            copies = {file.relative_to(self.parent.path): file.read_bytes() for file in files} | copies
+        is_elsewhere = self.command_line.gives("output_root") or self.command_line.gives("experiment")
+        home = None if is_elsewhere else self.parent.path.parent
+        return Job(composition, inputs.files, inputs.data, inputs.fingerprints, copies, home)
+
+    def _notes(self) -> dict[str, Any]:
+        notes: dict[str, Any] = {"parent": str(self.parent.path), "parent_id": self.manifest["id"]}
+        if self.code:
+            notes["git"] = self.manifest["git"]
+            if kernels := self.manifest.get("kernels"):  # one that was replaced then stays replaced
+                first = [*kernels["earlier"], kernels][0]
+                if first["replaced"]:
+                    notes["kernels"] = {name: first[name] for name in ("made_for", "fused", "replaced")}
+        return notes
+
+
+def _drift_of(leg: Leg) -> Iterator[Drift]:
+    then, now = leg.stretch.launch, launch_record(leg.cfg, environment(leg.cfg, leg.recorded), hosts=[])
+    yield from drift.of_packages(then["packages"], now["packages"])
+    yield from drift.of_entries("hardware", then.get("machine", now["machine"]), now["machine"])
+    yield from drift.of_settings(to_values(leg.before), to_values(leg.cfg))
+    tuning = (
+        {name: value for name, value in launch["environment"].items() if not names_a_place(name)}
+        | {"OMP_NUM_THREADS": None}  # cluster.threads says it
+        for launch in (then, now)
+    )
+    yield from drift.of_entries("environment", *tuning)

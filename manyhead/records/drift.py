@@ -1,0 +1,105 @@
+"""What differs between the circumstances of a run and those of its reproduction."""
+
+import contextlib
+import platform
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from manyhead.conf.frozen import Values, is_within, leaves
+
+KINDS = ("code", "packages", "hardware", "layout", "environment", "settings", "data", "tokenizer", "starting weights")
+OF_ROUNDING = ("packages", "hardware", "layout", "environment")  # these change last bits, and should change no more
+MOST_NAMED = 5
+
+# A key belongs to the first kind that has it, and otherwise to "settings". None is for those that reach no step,
+# and for the inputs, which are compared by their contents.
+_KEYS = {
+    "hardware": ("hardware.device", "kernels"),
+    "layout": (
+        *("parallelism", "cluster.nodes", "cluster.devices", "cluster.threads", "data.pack"),
+        *("train.micro_batch", "train.recompute", "train.recompute_layers", "train.offload_attention"),
+    ),
+    None: (
+        *("experiment", "output_root", "run_name", "run_id", "made_for", "hardware", "network", "cluster", "env"),
+        *("checkpoint", "export", "tracker", "train.steps", "train.epochs", "data.cache_dir", "data.workers"),
+        *("data.path", "data.eval_path", "data.template", "model.pretrained", "model.revision", "model.tokenizer"),
+    ),
+}
+_COMPUTING = re.compile(r"python$|torch|transformers|deepspeed|peft|numpy|triton|nvidia|cuda|mkl|flash", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Drift:
+    kind: str
+    change: str
+    in_effect: bool = True  # false where the reproduction gets around it, so that it explains no difference
+
+
+def this_machine() -> dict[str, str]:
+    """What can change the last bits, as far as the system tells without starting a device."""
+    found = {"processor": platform.machine()}
+    sources = {
+        "processor": ("/proc", "cpuinfo", r"model name\s*: (.+)"),
+        "GPU": ("/proc/driver/nvidia/gpus", "*/information", r"Model:\s*(.+)"),
+        "NVIDIA driver": ("/proc/driver/nvidia", "version", r"NVRM.*? (\d+\.[\d.]+)"),
+        "Ascend driver": ("/usr/local/Ascend/driver", "version.info", r"(?m)^Version=(.+)"),
+    }
+    for name, (folder, files, pattern) in sources.items():
+        with contextlib.suppress(OSError):
+            texts = (file.read_text(errors="replace") for file in Path(folder).glob(files))
+            if values := {value.strip() for text in texts for value in re.findall(pattern, text)}:
+                found[name] = ", ".join(sorted(values))
+    return found
+
+
+def of_code(changed: list[str], is_used: bool) -> Iterator[Drift]:
+    if changed:
+        whose = "today's runs" if is_used else "the folder's runs"
+        yield Drift("code", f"today's source differs in {_some(changed)}; {whose}", is_used)
+
+
+def of_packages(then: Mapping[str, str], now: Mapping[str, str]) -> Iterator[Drift]:
+    changes = dict(_changes(then, now))
+    yield from (Drift("packages", change) for name, change in changes.items() if _COMPUTING.match(name))
+    if others := [change for name, change in changes.items() if not _COMPUTING.match(name)]:
+        yield Drift("packages", _some(others), in_effect=False)
+
+
+def of_settings(then: Values, now: Values) -> Iterator[Drift]:
+    for key, change in _changes(dict(leaves(then)), dict(leaves(now))):
+        if kind := next((kind for kind, keys in _KEYS.items() if is_within(key, *keys)), "settings"):
+            yield Drift(kind, change)
+
+
+def of_entries(kind: str, then: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[Drift]:
+    return (Drift(kind, change) for _, change in _changes(then, now))
+
+
+def listed(drift: Iterable[Drift], kinds: Iterable[str] = ()) -> str:
+    """A line for each. Those of `kinds` that have not drifted get one too."""
+    changes: dict[str, list[str]] = {kind: [] for kind in kinds}
+    for item in drift:
+        changes.setdefault(item.kind, []).append(item.change)
+    return "\n".join(
+        f"  {'' if index else kind:<17} {change}"
+        for kind, its_changes in changes.items()
+        for index, change in enumerate(its_changes or ["same"])
+    )
+
+
+def _changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    for name in {**then, **now}:
+        if then.get(name) != now.get(name):
+            yield name, f"{name} {_shown(then.get(name))} -> {_shown(now.get(name))}"
+
+
+def _shown(value: Any) -> str:
+    return "none" if value is None else str(value)
+
+
+def _some(names: list[str]) -> str:
+    more = len(names) - MOST_NAMED
+    return ", ".join(names[:MOST_NAMED]) + (f" and {more} more" if more > 0 else "")

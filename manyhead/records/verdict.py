@@ -1,0 +1,109 @@
+"""Whether a reproduction gave what the original gave. It knows rows of figures and distances, and no model."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from manyhead.records.metrics import Row
+
+Verdict = Literal["identical", "equivalent", "diverged"]
+
+MEASURED = re.compile(r"(^|_)(time|times|seconds|per_s|tflops|mfu|memory)(_|$)")  # never compared
+FLOOR = 1e-8
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """A value may move by its tolerance times the original's size."""
+
+    default: float
+    by_name: dict[str, float] = field(default_factory=dict)  # of a figure, or "weights"
+    least_size: dict[str, float] = field(default_factory=dict)  # for figures that come near zero
+
+    def of(self, name: str) -> float:
+        return self.by_name.get(name, self.default)
+
+
+@dataclass(frozen=True)
+class Difference:
+    step: int
+    name: str  # of a figure or a tensor
+    relative: float  # infinite where the two cannot be subtracted
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.detail}"
+
+
+@dataclass
+class Findings:
+    tolerance: Tolerance
+    steps: int = 0  # whose rows were compared
+    figures: list[str] = field(default_factory=list)
+    tensors: int = 0
+    not_compared: list[str] = field(default_factory=list)
+    largest: dict[str, float] = field(default_factory=dict)  # relative difference, by figure, and of any tensor
+    first: Difference | None = None
+    first_beyond: Difference | None = None  # the tolerance
+
+    @property
+    def verdict(self) -> Verdict | None:
+        if self.first_beyond:
+            return "diverged"
+        if not (self.figures or self.tensors):
+            return None
+        return "equivalent" if self.first else "identical"
+
+    def compare_rows(self, original: Sequence[Row], repeat: Sequence[Row]) -> None:
+        """As far as both go. A figure that the repeat alone has, such as a last evaluation, has nothing to match."""
+        compared, lacking = dict[str, None](), dict[str, list[int]]()
+        for theirs, ours in zip(original, repeat, strict=False):
+            self.steps += 1
+            step = theirs.get("step", self.steps)
+            if "skipped" in theirs or "skipped" in ours:
+                theirs, ours = {"skipped": False} | theirs, {"skipped": False} | ours
+            for name in (name for name in theirs if not MEASURED.search(name)):
+                if name not in ours:
+                    lacking.setdefault(name, []).append(step)
+                    continue
+                compared[name] = None
+                if repr(theirs[name]) != repr(ours[name]):  # == would take -0.0 for 0.0
+                    detail = f"was {_shown(theirs[name])}, and is now {_shown(ours[name])}"
+                    relative = _relative(theirs[name], ours[name], self.tolerance.least_size.get(name, FLOOR))
+                    self._note(Difference(step, name, relative, detail), name)
+        self.figures = [name for name in compared if name != "step"]
+        self.not_compared += [
+            f"{name} at {len(steps)} step{'s' * (len(steps) > 1)} from {steps[0]}, where the reproduction lacks it"
+            for name, steps in lacking.items()
+        ]
+
+    def compare_tensors(self, step: int, distances: dict[str, float | None]) -> None:
+        """Each tensor's relative distance, which is None where it is the same bit for bit."""
+        self.tensors += len(distances)
+        differing = {name: distance for name, distance in distances.items() if distance is not None}
+        for name in sorted(differing, key=lambda name: -differing[name]):
+            distance = differing[name]
+            detail = f"differs by {distance:.2g} of its size" if math.isfinite(distance) else "has no match"
+            self._note(Difference(step, name, distance, detail), "weights")
+
+    def _note(self, difference: Difference, group: str) -> None:
+        self.largest[group] = max(self.largest.get(group, 0.0), difference.relative)
+        self.first = _earlier(self.first, difference)
+        if not difference.relative <= self.tolerance.of(group):
+            self.first_beyond = _earlier(self.first_beyond, difference)
+
+
+def _earlier(known: Difference | None, new: Difference) -> Difference:
+    return known if known and known.step <= new.step else new
+
+
+def _relative(original: Any, repeat: Any, least_size: float) -> float:
+    if not all(isinstance(value, int | float) and math.isfinite(value) for value in (original, repeat)):
+        return math.inf
+    return abs(repeat - original) / max(abs(original), least_size)
+
+
+def _shown(value: Any) -> str:
+    return "not finite" if value is None else repr(value)
