@@ -23,6 +23,7 @@ from manyhead.conf.fields import (
     Variables,
 )
 from manyhead.conf.layout import Parallelism
+from manyhead.conf.search import Search
 
 T = TypeVar("T")
 
@@ -193,6 +194,7 @@ class Config(Section):
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     export: Export = field(default_factory=Export)
     tracker: Tracker = field(default_factory=Tracker)
+    search: Search = field(default_factory=Search)
     features: Features | None = None
     env: Variables = field(default_factory=dict)
 
