@@ -50,6 +50,8 @@ def _warn_of_hazards(variables: Mapping[str, str], draft: Draft) -> None:
     nodes, devices = draft.settings.get("cluster.nodes", 1), draft.settings.get("cluster.devices")
     if nodes > 1 and devices != 1 and variables.get("WORLD_SIZE") == str(nodes):
         draft.warn(f"WORLD_SIZE={nodes} counts nodes in this script. To the workers it counts processes.")
+    if "MULTI_STREAM_MEMORY_RESERVE" in variables:
+        draft.warn("torch_npu reads MULTI_STREAM_MEMORY_REUSE, and not _RESERVE. That is kept in case CANN reads it.")
     if "+dynamo" in variables.get("TORCH_LOGS", "") or variables.get("TORCHDYNAMO_VERBOSE") == "1":
         draft.warn("TORCH_LOGS or TORCHDYNAMO_VERBOSE will flood the logs if anything is compiled.")
     if draft.picks.get("tracker") == "wandb" and "WANDB_MODE" not in variables:

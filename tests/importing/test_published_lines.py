@@ -71,6 +71,7 @@ def test_every_flag_and_variable_is_accounted_for(line, tmp_path):
         (SKYWORK, ["8.3 hours", "turns off the automatic resume", "has no gradient_clipping", "loopback"]),
         (MOE, ["no --save", "random weights", "no effect without --fp16", "all its 2", "0.15 of one", "deprecated"]),
         (DSV32, ["multiple of 64 devices, and there are 32", "neither loads nor saves", "2.0 hours", "LIGHTHOUSE"]),
+        (DSV32, ["not _RESERVE", "decays every weight", "expert groups and YaRN"]),
         (FEATURES, ["NCCL_SOCKET_TIMEOUT=3600000 does nothing", "flood the logs"]),
     ],
 )

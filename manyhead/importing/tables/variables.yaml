@@ -7,18 +7,17 @@ about: >-
 prefix: ""
 of_networks: NCCL_* HCCL_* GLOO_*
 of_scripts: CUDA_DEVICE_MAX_CONNECTIONS TORCHFT_* NVTE_* OMNISTORE_* ACCELERATE_* FSDP_* USE_LORA PYTHONPATH
-unread: NCCL_IB_CUDA_SUPPORT NCCL_SOCKET_TIMEOUT MULTI_STREAM_MEMORY_RESERVE TORCHFT_LIGHTHOUSE USE_LORA
+unread: NCCL_IB_CUDA_SUPPORT NCCL_SOCKET_TIMEOUT TORCHFT_LIGHTHOUSE USE_LORA
 timeouts: HCCL_EXEC_TIMEOUT ACL_DEVICE_SYNC_TIMEOUT
 mapped:
   WANDB_*: {feeds: env}
   TORCHDYNAMO_*: {feeds: env}
   TORCHINDUCTOR_*: {feeds: env}
   STREAMS_PER_DEVICE: {feeds: env}
-  MULTI_STREAM_MEMORY_REUSE: {feeds: env}
+  MULTI_STREAM_MEMORY_*: {feeds: env}
   COMBINED_ENABLE: {feeds: env}
 not_needed:
   NCCL does not read it: NCCL_IB_CUDA_SUPPORT NCCL_SOCKET_TIMEOUT
-  torch_npu does not read it, and its own variable is MULTI_STREAM_MEMORY_REUSE: MULTI_STREAM_MEMORY_RESERVE
   It is read only with torchtitan's fault tolerance: TORCHFT_LIGHTHOUSE
   Skywork's script never reads it; the program's flag is --use_lora: USE_LORA
   It orders Megatron's kernels, and would keep streams from overlapping here: CUDA_DEVICE_MAX_CONNECTIONS
