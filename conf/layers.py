@@ -70,9 +70,9 @@ class Layer:
                 assign(values, key, {} if f"{key}." in OPEN_SECTIONS else None)
             elif isinstance(value, dict):
                 for leaf, part in leaves({key: value}):
-                    assign(values, leaf, part)
+                    assign(values, leaf, deepcopy(part))
             else:
-                assign(values, key, value)
+                assign(values, key, deepcopy(value))
 
     def superseded(self, values: Values) -> Iterator[str]:
         for key, others in SUPERSEDES.items():

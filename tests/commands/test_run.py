@@ -2,7 +2,6 @@
 
 import json
 import pydoc_data.topics
-import struct
 
 import pytest
 import torch
@@ -10,10 +9,10 @@ import yaml
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from wandb.proto.wandb_internal_pb2 import Record
 
 from tests.support.cli import ROOT, SMALL, finish, manyhead, start, write_rows
 from tests.support.reference import LLAMA, assert_same_curve, assert_within, plain_loop, tiny_model, uneven_rows
+from tests.support.wandb_files import wandb_records
 
 DUMMY_KEY = "0123456789abcdef0123456789abcdef01234567"
 
@@ -21,21 +20,6 @@ DUMMY_KEY = "0123456789abcdef0123456789abcdef01234567"
 @pytest.fixture(scope="module")
 def quickstart(tmp_path_factory):
     return manyhead(tmp_path_factory.mktemp("at 07:14 with 空格"), env={"WANDB_API_KEY": DUMMY_KEY})
-
-
-def wandb_records(file):
-    """The file is a LevelDB log: 32 KiB blocks of chunks, each with a checksum, a length and a kind."""
-    data, position, pending = file.read_bytes(), 7, b""
-    while position + 7 <= len(data):
-        if (room := -position % 32768) and room < 7:
-            position += room
-            continue
-        _, length, kind = struct.unpack_from("<IHB", data, position)
-        pending += data[position + 7 : position + 7 + length]
-        position += 7 + length
-        if kind in (1, 4):  # whole, or the last part
-            yield Record.FromString(pending)
-            pending = b""
 
 
 def test_the_quickstart_learns_and_says_so(quickstart):

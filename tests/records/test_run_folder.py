@@ -55,3 +55,24 @@ def test_pruning_keeps_the_latest_and_the_milestones_and_a_partial_one_does_not_
     assert store.steps() == [4, 8, 10, 11]
     store.clear_partial()
     assert len(list(tmp_path.iterdir())) == 4
+
+
+@pytest.mark.parametrize("name", ["__0_0.distcp", ".metadata", "progress.json", "checksums.json"])
+@pytest.mark.parametrize("harm", ["removed", "cut short", "altered"])
+def test_a_damaged_checkpoint_is_passed_over_and_kept(tmp_path, caplog, name, harm):
+    store = Checkpoints(tmp_path)
+    for step in (1, 2):
+        store.partial(step).mkdir()
+        for part in ("__0_0.distcp", ".metadata"):
+            (store.partial(step) / part).write_bytes(bytes(100))
+        store.commit(Progress(step), {})
+    assert store.choose(None) == 2
+    contents = (file := store.whole(2) / name).read_bytes()
+    file.unlink()
+    if harm != "removed":
+        file.write_bytes(contents[:-9] if harm == "cut short" else contents[:-9] + b"7" + contents[-8:])
+
+    with pytest.raises(Refusal, match="step 2 is damaged"):
+        store.choose(2)
+    assert store.choose(None) == store.pass_over_damaged() == 1
+    assert "step 2 is damaged" in caplog.text and (tmp_path / "damaged_1_step_2").is_dir()

@@ -1,0 +1,28 @@
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from tests.support.cli import SMALL, manyhead
+from tests.support.hosts import Hosts, why_there_can_be_none
+
+
+@pytest.fixture(scope="session")
+def hosts():
+    if reason := why_there_can_be_none():
+        pytest.skip(reason)
+    # Not under pytest's folder, since the path of a socket must be short.
+    with tempfile.TemporaryDirectory() as root, Hosts(Path(root)) as hosts:
+        yield hosts.build()
+
+
+@pytest.fixture(scope="session")
+def job():
+    return [*SMALL, "train.steps=90", "optim.schedule_steps=90", "checkpoint.every=3"]
+
+
+@pytest.fixture(scope="session")
+def unbroken(hosts, job, tmp_path_factory):
+    """The job on one machine."""
+    return cache(lambda *layout: manyhead(tmp_path_factory.mktemp("unbroken"), *job, *layout).run)

@@ -1,0 +1,117 @@
+"""Two nodes of two ranks give the metrics of four local ranks, however they were started."""
+
+import pytest
+
+from tests.support.cli import finish
+from tests.support.faults import Switches, Watched
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cluster")]
+
+STEPS = 4
+SHORT = ["parallelism=fsdp", f"train.steps={STEPS}", "export.enabled=false"]
+TWO = "cluster.devices=2"
+WAYS = {
+    "RANK": ([TWO, "cluster=env"], "RANK={n} WORLD_SIZE=2 MASTER_ADDR=node0 MASTER_PORT=29500"),
+    "PET, with c10d": ([], "PET_NNODES=2 PET_NPROC_PER_NODE=2 PET_RDZV_BACKEND=c10d PET_RDZV_ENDPOINT=node0:29400"),
+    "ARNOLD": (
+        ["cluster=env"],
+        "ARNOLD_ID={n} ARNOLD_WORKER_NUM=2 ARNOLD_WORKER_GPU=2 ARNOLD_WORKER_0_HOST=10.213.0.2 METIS_WORKER_0_PORT=9,8",
+    ),
+    "a hostfile without ssh": ([TWO, "cluster=hostfile", "cluster.ssh=false", "cluster.hosts=[node0,10.213.0.3]"], ""),
+}
+
+
+@pytest.fixture(scope="module")
+def expected(unbroken):
+    return unbroken("parallelism=fsdp", "cluster.devices=4")
+
+
+@pytest.fixture(scope="module")
+def slurm(hosts):
+    hosts.start_slurm()
+    return hosts
+
+
+def on_each(hosts, cwd, arguments, variables, nodes=2):
+    return [
+        hosts.start(
+            cwd, *arguments, host=f"node{n}", env=dict(pair.split("=") for pair in variables.format(n=n).split())
+        )
+        for n in range(nodes)
+    ]
+
+
+def assert_matches(run, expected):
+    assert run.curve() == expected.curve()[:STEPS]
+    assert len({worker["host"] for worker in run.json("status")["workers"]}) == 2
+    assert [folder.name for folder in run.folder.parent.iterdir()] == ["v1"]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_the_command_is_started_on_every_node(hosts, job, expected, tmp_path, way):
+    overrides, variables = WAYS[way]
+    first, second = (finish(node, 0).run for node in on_each(hosts, tmp_path, [*job, *SHORT, *overrides], variables))
+    assert first == second
+    assert_matches(first, expected)
+
+
+def test_nodes_with_different_settings_or_disks_are_refused(hosts, job, tmp_path):
+    variables = "RANK={n} WORLD_SIZE=2 MASTER_ADDR=node0 MASTER_PORT=29500 SEED={n}"
+    for node in on_each(hosts, tmp_path, [*job, "train.seed=${oc.env:SEED}"], variables):
+        assert "node1 differs from the first node in train.seed" in finish(node, 2).err
+
+    (tmp_path / "outputs").mkdir(exist_ok=True)
+    hosts.run("node1", "mount", "-t", "tmpfs", "tmpfs", tmp_path / "outputs")
+    over_ssh = hosts.start(tmp_path, *job, *hosts.over_ssh, "cluster.hosts=[node0,node1]")
+    for node in [over_ssh, *on_each(hosts, tmp_path, job, variables)]:
+        assert "node1" in (error := finish(node, 2).err) and "an output_root that all" in error
+    assert not (tmp_path / "outputs/quickstart").exists()
+
+
+def test_node_groups_run_independently(hosts, job, tmp_path):
+    arguments = [*job, *SHORT, "cluster.group_size=1", "train.seed=${cluster.group}"]
+    variables = "RANK={n} WORLD_SIZE=2 MASTER_ADDR=node0 MASTER_PORT=29500 SLURM_JOB_ID=5"
+    runs = [finish(node, 0).run for node in on_each(hosts, tmp_path, arguments, variables)]
+    assert [run.json("manifest")["run_id"] for run in runs] == ["5-group0", "5-group1"]
+    assert [run.json("manifest")["hosts"] for run in runs] == [["node0"], ["node1"]]
+    assert runs[0].curve() != runs[1].curve()
+
+
+def test_srun_starts_the_command_on_every_node(slurm, job, expected, tmp_path):
+    srun = ["srun", "--nodes=2", "--ntasks-per-node=1"]
+    assert_matches(finish(slurm.start(tmp_path, *job, *SHORT, TWO, under=srun), 0).run, expected)
+
+
+def test_a_slurm_job_saves_and_requeues_before_its_limit(slurm, job, expected, tmp_path):
+    (switches := Switches(tmp_path / "hook")).on("dawdle")
+    batch = ["cluster=slurm", "cluster.nodes=2", TWO, "cluster.slurm.time=1:00:00", 'experiment=it\'s 100% "#1"']
+    launcher = slurm.start(tmp_path, *job, "parallelism=fsdp", "hardware=cpu", *batch, env=switches.env)
+    run = Watched(tmp_path / 'outputs/it\'s 100% "#1"/v1', launcher)
+    run.wait_for_progress(1)
+    job_id = run.status["job_id"]
+    assert "#SBATCH --signal=B:USR1@600" in (run.folder / "job.sbatch").read_text()
+    slurm.run("login", "scancel", "--batch", "--signal=USR1", job_id)  # as Slurm does at the time
+    run.wait_for(lambda: run.status["state"] == "queued")
+    switches.off("dawdle")
+
+    assert f"Finished step {len(expected.rows())}" in finish(launcher, 0).out
+    first, second = run.status["attempts"]
+    assert first["state"] == "stopped" and second["from_step"] == first["to_step"]
+    assert (run.weights(), run.curve()) == (expected.weights(), expected.curve())
+
+
+def test_a_slurm_job_returns_its_exit_code_and_can_be_stopped_in_the_queue(slurm, job, tmp_path):
+    batch = [*job, "hardware=cpu", "cluster=slurm"]
+    (switches := Switches(tmp_path / "hook")).on("raise_0", "planted")
+    result = finish(slurm.start(tmp_path, *batch, env=switches.env), 1)
+    assert "ValueError: planted" in result.out
+    assert "ExitCode=1:0" in slurm.run("login", "scontrol", "show", "job", result.run.json("status")["job_id"])
+
+    held = finish(slurm.start(tmp_path, *batch, "cluster.detach=true", "cluster.slurm.options=--hold"), 0).run
+    assert held.json("status")["state"] == "queued"
+    assert "in Slurm's queue" in finish(slurm.start(tmp_path, "resume", held.folder), 2).err
+    finish(slurm.start(tmp_path, "stop", held.folder), 0)
+    assert held.json("status")["state"] == "stopped" and not slurm.run("login", "squeue", "-h", "-tPD")
+
+    assert "partition" in finish(slurm.start(tmp_path, *batch, "cluster.slurm.partition=none"), 2).err
+    assert not (tmp_path / "outputs/quickstart/v3").exists()

@@ -1,0 +1,176 @@
+"""A cluster on one machine: a login host and three nodes, each in namespaces of its own, with real sshd and Slurm."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from tests.support.cli import ROOT, is_gone, wait_until
+
+NODES = ["node0", "node1", "node2"]
+ADDRESSES = {name: f"10.213.0.{number}" for number, name in enumerate(["login", *NODES], 1)}
+PROGRAMS = ["ip", "tc", "unshare", "nsenter", "ssh", "ssh-keygen", "sshd", "munged", "slurmctld", "slurmd"]
+SYSTEM_PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
+
+SSHD = """
+HostKey {root}/host_key
+AuthorizedKeysFile {root}/user_key.pub
+PidFile none
+StrictModes no
+PermitRootLogin yes
+PasswordAuthentication no
+"""
+SSH = """
+IdentityFile {root}/user_key
+UserKnownHostsFile {root}/known_hosts
+StrictHostKeyChecking yes
+ConnectTimeout 3
+"""
+SLURM = """
+ClusterName=test
+SlurmctldHost=login({login})
+SlurmUser=root
+AuthInfo=socket={root}/munge.socket,cred_expire=5
+StateSaveLocation={root}/slurm_state
+SlurmdSpoolDir={root}/spool_%n
+SlurmctldPidFile={root}/slurmctld.pid
+SlurmdPidFile={root}/slurmd_%n.pid
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+SelectType=select/cons_tres
+SlurmdParameters=config_overrides
+SchedulerParameters=sched_interval=1,batch_sched_delay=0
+ReturnToService=2
+NodeName=node0 NodeAddr={node0} CPUs=4
+NodeName=node1 NodeAddr={node1} CPUs=4
+PartitionName=main Nodes=ALL Default=YES State=UP
+"""
+
+
+def why_there_can_be_none():
+    if os.geteuid():
+        return "needs root, to make network namespaces"
+    if missing := [program for program in PROGRAMS if not shutil.which(program, path=SYSTEM_PATH)]:
+        return f"needs {', '.join(missing)}, which .ci/run installs"
+    trial = subprocess.run(["unshare", "--net", "--uts", "--mount", "true"], capture_output=True, text=True)
+    return trial.returncode and f"cannot make namespaces: {trial.stderr.strip()}"
+
+
+class Hosts(contextlib.ExitStack):
+    def __init__(self, root):
+        super().__init__()
+        self.root, self.holders = root, {}
+        self.disk = root / "disk"  # small enough to fill
+        self.env = {name: value for name, value in os.environ.items() if name != "GLOO_SOCKET_IFNAME"}
+        self.env |= {"PATH": SYSTEM_PATH, "SLURM_CONF": str(root / "slurm.conf")}
+        self.over_ssh = ["cluster=hostfile", f"cluster.ssh_options=-F{root}/ssh_config"]
+
+    def build(self):
+        self.disk.mkdir()
+        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=96m", "tmpfs", self.disk], check=True)
+        self.callback(subprocess.run, ["umount", "--lazy", self.disk])
+        for host in ADDRESSES:
+            self._boot(host)
+        self._start_sshd()
+        return self
+
+    def start_slurm(self):
+        root = self.root
+        (root / "munge.key").write_bytes(os.urandom(64))
+        (root / "munge.key").chmod(0o600)
+        (root / "slurm_state").mkdir()
+        (root / "slurm.conf").write_text(SLURM.format(root=root, **ADDRESSES))
+        files = (f"--{name}-file={root}/munge.{name}" for name in ("key", "pid", "seed"))
+        self._daemon("login", "munged", "--foreground", "--force", f"--socket={root}/munge.socket", *files)
+        wait_until((root / "munge.socket").exists)
+        self._daemon("login", "slurmctld", "-D")
+        for node in NODES[:2]:
+            self._daemon(node, "slurmd", "-D")
+        wait_until(lambda: self.run("login", "sinfo", "-h", "-o%D %t", check=False).strip() == "2 idle", 90)
+
+    def on(self, host, *command, cwd=None):
+        namespaces = ["--net", "--uts", "--mount", f"--wd={cwd or self.root}"]
+        return ["nsenter", f"--target={self.holders[host].pid}", *namespaces, *map(str, command)]
+
+    def run(self, host, *command, check=True):
+        done = subprocess.run(self.on(host, *command), env=self.env, capture_output=True, text=True)
+        assert not (check and done.returncode), done.stderr
+        return done.stdout
+
+    def start(self, cwd, *arguments, host="login", env=None, under=()):
+        """The real command. It is ended with the cluster, at the latest."""
+        command = self.on(host, *under, sys.executable, ROOT / "run.py", *arguments, cwd=cwd)
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
+        process = subprocess.Popen(command, env=self.env | (env or {}), text=True, **pipes)
+        self.callback(process.kill)
+        return process
+
+    def set_link(self, node, state):
+        self.run("login", "ip", "link", "set", node, state)
+
+    def pythons(self):
+        """Every process of manyhead's on any of the hosts."""
+        return [process for process in self._processes() if not is_gone(process) and _is_python(process)]
+
+    def _processes(self):
+        ours = {Path(f"/proc/{holder.pid}/ns/net").readlink() for holder in self.holders.values()}
+        for process in psutil.process_iter():
+            with contextlib.suppress(OSError):
+                if Path(f"/proc/{process.pid}/ns/net").readlink() in ours:
+                    yield process
+
+    def _boot(self, host):
+        # As on Debian, a host's own name means loopback there.
+        lines = [f"{'127.0.1.1' if name == host != 'login' else address} {name}" for name, address in ADDRESSES.items()]
+        (names := self.root / f"hosts_{host}").write_text("\n".join(["127.0.0.1 localhost", *lines, ""]))
+        boot = 'hostname "$0" && mount --bind "$1" /etc/hosts && mount -t tmpfs tmpfs /run && mkdir /run/sshd'
+        command = ["unshare", "--net", "--uts", "--mount", "sh", "-c", f"{boot} && echo && exec cat", host, names]
+        holder = self.holders[host] = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self.callback(holder.communicate)
+        assert holder.stdout.readline()
+        if host == "login":
+            self.run(host, "ip", "link", "add", "fabric", "type", "bridge")
+        else:
+            peer = ["peer", "name", "fabric", "netns", holder.pid]
+            self.run("login", "ip", "link", "add", host, "master", "fabric", "up", "type", "veth", *peer)
+        self.run(host, "ip", "address", "add", f"{ADDRESSES[host]}/24", "dev", "fabric")
+        for interface in ("lo", "fabric"):
+            self.run(host, "ip", "link", "set", interface, "up")
+
+    def _start_sshd(self):
+        root = self.root
+        for key in ("host_key", "user_key"):
+            subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", root / key], check=True)
+        (root / "known_hosts").write_text(f"node*,10.213.0.* {(root / 'host_key.pub').read_text()}")
+        (root / "sshd_config").write_text(SSHD.format(root=root))
+        (root / "ssh_config").write_text(SSH.format(root=root))
+        for node in NODES:
+            self._daemon(node, shutil.which("sshd", path=SYSTEM_PATH), "-De", "-f", root / "sshd_config")
+        for node in NODES:
+            wait_until(lambda node=node: self.run(node, "ss", "-Hltn"), 60)
+
+    def _daemon(self, host, *command):
+        with (self.root / f"{host}_{Path(command[0]).name}.log").open("w") as log:
+            process = subprocess.Popen(self.on(host, *command), env=self.env, stdout=log, stderr=log)
+        self.callback(_end_with_children, process)
+
+
+def _end_with_children(process):
+    with contextlib.suppress(psutil.Error):
+        for child in psutil.Process(process.pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                child.kill()
+    process.kill()
+    process.wait()
+
+
+def _is_python(process):
+    try:
+        return process.name().startswith("python")
+    except psutil.Error:
+        return False
