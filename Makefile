@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PARALLEL ?= --numprocesses=logical --maxprocesses=4
 
 .PHONY: install run test lint
 
@@ -9,7 +10,7 @@ run: install
 	$(BIN)/python run.py
 
 test: install
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest $(PARALLEL)
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,6 +1,6 @@
 """Kills workers at seeded random moments, and times each recovery. The run must end as an unbroken one does.
 
-    python benchmarks/kills.py [--kills 50] [--seed 0] [overrides]
+python benchmarks/kills.py [--kills 50] [--seed 0] [overrides]
 """
 
 import argparse
@@ -54,7 +54,9 @@ def main() -> int:
     return int(not same)
 
 
-def kill_repeatedly(launcher: subprocess.Popen[bytes], run: RunFolder, kills: int, chance: random.Random) -> list[float]:
+def kill_repeatedly(
+    launcher: subprocess.Popen[bytes], run: RunFolder, kills: int, chance: random.Random
+) -> list[float]:
     def first_step_of(attempt: int) -> Status:
         while launcher.poll() is None:
             status = Status.read(run)

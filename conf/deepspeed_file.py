@@ -79,14 +79,14 @@ def weight_precision(cfg: Config) -> str:
 
 def entries_in_force(cfg: Config) -> Values:
     """The file's entries by dotted key, without those that it leaves to the config or that are switched off."""
-    entries = _read(cfg.parallelism.deepspeed_config)
+    entries = read_entries(cfg.parallelism.deepspeed_config)
     return {key: value for key, value in entries.items() if value != AUTO and not _is_switched_off(key, cfg)}
 
 
 def file_problems(cfg: Config) -> Iterator[str]:
     file = cfg.parallelism.deepspeed_config
     try:
-        entries = _read(file)
+        entries = read_entries(file)
     except Refusal as refusal:
         yield from refusal.problems
         return
@@ -101,7 +101,7 @@ def file_problems(cfg: Config) -> Iterator[str]:
                 yield f"{file}: {key} is {_shown(value)}, but {problem}"
 
 
-def _read(file: str | None) -> Values:
+def read_entries(file: str | None) -> Values:
     if not file:
         return {}
     try:

@@ -45,7 +45,7 @@ class Supervisor:
         self.status, self.started = self.journal.status, time.monotonic()
         self.status.job_id = job_id
         self.is_complete = False
-        self.restarts = 0  # since the last progress
+        self.furthest, self.restarts = work.kept(), 0  # the restarts since it last grew
         self.previous: tuple[Failure, int] | None = None  # with its step
 
     def supervise(self) -> Outcome:
@@ -71,12 +71,11 @@ class Supervisor:
     def _until_it_ends(self) -> int:
         team: Team | None = self.fleet.muster(self.run.config(), self.work.inputs())
         while team:
-            start, failure = self._attempt(team)
-            if not failure:
+            if not (failure := self._attempt(team)):
                 return self._conclude()
             self._record(failure)
-            if self.work.kept() > start:
-                self.restarts = 0
+            if (kept := self.work.kept()) > self.furthest:
+                self.furthest, self.restarts = kept, 0
             if reason := self._reason_to_give_up(failure):
                 return self._give_up(reason)
             self.previous, self.restarts = (failure, self.status.step), self.restarts + 1
@@ -87,9 +86,8 @@ class Supervisor:
                 return self._give_up(self.status.failures[-1]["cause"])
         return self._stop()
 
-    def _attempt(self, team: Team) -> tuple[int, Failure | None]:
-        """The step that it started from, and why it failed."""
-        number, start = self.journal.begin_attempt(team.hosts), self.work.kept()
+    def _attempt(self, team: Team) -> Failure | None:
+        number = self.journal.begin_attempt(team.hosts)
         try:
             (logs := self.run.attempt_logs(number)).mkdir(parents=True, exist_ok=True)
             self.journal.continue_after(start := self.work.begin(logs, team))
@@ -100,14 +98,14 @@ class Supervisor:
             attempt = Attempt(self.journal, self.fleet, team, self.requests)
             failure = attempt.launch(number, self.recorded, self._look_for_stop_request)
         except OSError as error:
-            return start, Failure("error", f"{type(error).__name__}: {error}")
+            return Failure("error", f"{type(error).__name__}: {error}")
         finally:
             self.work.end_display()
             self.journal.write()
         self.is_complete = attempt.is_done and self.work.is_complete(bool(self.requests.first))
         if not (failure or self.is_complete or self._wait(0.5)):  # a scheduler's signal may reach the workers first
-            return start, Failure("death", STRAY_SIGNAL)
-        return start, None if self.requests.insistent else failure
+            return Failure("death", STRAY_SIGNAL)
+        return None if self.requests.insistent else failure
 
     def _conclude(self) -> int:
         if not self.is_complete:

@@ -2,7 +2,7 @@ import pytest
 
 from tests.support.cli import finish
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cluster")]
+pytestmark = pytest.mark.slow
 
 
 def table(text):

@@ -10,7 +10,7 @@ import pytest
 from tests.support.cli import finish, is_gone, wait_until
 from tests.support.faults import Switches, Watched
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cluster")]
+pytestmark = pytest.mark.slow
 
 SECRET = "hf_dummy'$(touch x)\ndummy"
 

@@ -5,7 +5,7 @@ import pytest
 from tests.support.cli import finish
 from tests.support.faults import Switches, Watched
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cluster")]
+pytestmark = pytest.mark.slow
 
 STEPS = 4
 SHORT = ["parallelism=fsdp", f"train.steps={STEPS}", "export.enabled=false"]

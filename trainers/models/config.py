@@ -98,6 +98,8 @@ def _checked(fields: dict[str, Any], key: str) -> Any:
 def _unknown_fields(config: Any, base: dict[str, Any], changes: dict[str, Any], key: str) -> Iterator[str]:
     known = {*(field.name for field in dataclasses.fields(config)), *config.to_dict(), *base}
     known |= ROPE_FIELDS if "rope_parameters" in known else set()
+    if config.model_type in ("qwen2", "qwen3_moe"):  # their models read it, though their configs do not declare it
+        known.add("head_dim")
     for name, value in changes.items():
         if name in PROVENANCE:
             yield f"{key}.{name} would have no effect. Remove it; train.precision and export.dtype set the precision."

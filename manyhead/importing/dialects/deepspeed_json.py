@@ -5,7 +5,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from manyhead.conf.deepspeed_file import AUTO, TUNING, _read, file_problems
+from manyhead.conf.deepspeed_file import AUTO, TUNING, file_problems, read_entries
 from manyhead.conf.errors import Refusal
 from manyhead.conf.frozen import read_values
 from manyhead.conf.interpolation import resolve
@@ -20,7 +20,7 @@ def translate_json(file: str, draft: Draft, warmup: Callable[[], float]) -> None
     """After the Trainer's own flags. `warmup` gives theirs."""
     if not Path(file).is_file():
         raise Refusal(f"--deepspeed {file} does not exist. Import from the folder that the script runs in.")
-    entries, decisive, tuning = _read(file), [], []
+    entries, decisive, tuning = read_entries(file), [], []
     for flag in flags_of_file(entries, "JSON"):
         if flag.words == (AUTO,):
             draft.enter(flag, Verdict.NOT_NEEDED, "It follows the other settings, here too")

@@ -66,11 +66,7 @@ def _like_llama(flags: Flags, draft: Draft) -> Fields:
         draft.warn("--num-query-groups has no effect without --group-query-attention: every head has its own keys.")
     if flags["add_qkv_bias"] and (flags["qk_layernorm"] or flags["num_experts"]):
         flags.refuse("add_qkv_bias", "No family has it together with --qk-layernorm, or with experts alone")
-    head_size = flags["kv_channels"] or hidden // heads
-    if fields["model_type"] == "llama" or (fields["model_type"] == "qwen3" and not flags["num_experts"]):
-        fields["head_dim"] = head_size
-    elif head_size != hidden // heads:
-        flags.refuse("kv_channels", "In qwen2 and qwen3_moe, the heads must add up to the hidden size")
+    fields["head_dim"] = flags["kv_channels"] or hidden // heads
     draft.set({"model.init.scale_by_depth": True})
     return fields | (_experts(flags, draft, width) if flags["num_experts"] else {})
 
