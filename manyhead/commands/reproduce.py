@@ -14,7 +14,9 @@ from manyhead.conf.overrides import quoted, split
 from manyhead.launchers.console import say
 from manyhead.launchers.fleet import Fleet
 from manyhead.records import drift
+from manyhead.records.metrics import Row
 from manyhead.records.run_folder import RunFolder
+from manyhead.records.status import Status
 
 
 def main(argv: list[str]) -> int:
@@ -30,13 +32,12 @@ def main(argv: list[str]) -> int:
     if not arguments.current_code:
         make_it_run(code, argv, output_root / ".cache")
 
-    # Imported only now, so that nothing in today's trainers can stand in the way of the folder's.
+    # Imported only now, so that a half-made edit to today's trainers cannot stand in the way of the folder's.
     from manyhead.commands.launching import together
     from manyhead.commands.reproducing.conclusion import conclude
     from manyhead.commands.reproducing.replay import Replay
 
-    rows = parent.metrics.rows()
-    _check_steps(parent, len(rows), arguments.steps)
+    rows = _rows_to_match(parent, arguments.steps)
     replay = Replay(parent, Composer(arguments.config_dir), arguments.overrides, output_root)
     replay.prepare(len(rows), arguments.steps, None if arguments.current_code else code)
     drifted = [*drift.of_code(changed_since(code), arguments.current_code), *replay.drift()]
@@ -59,8 +60,16 @@ def _output_root(parent: RunFolder, overrides: list[str]) -> Path:
     return home.parent if home.name == parent.values().get("experiment") else home
 
 
-def _check_steps(parent: RunFolder, taken: int, asked: int | None) -> None:
-    if not taken:
+def _rows_to_match(parent: RunFolder, asked: int | None) -> list[Row]:
+    try:
+        rows = parent.metrics.rows()
+    except (OSError, ValueError) as error:
+        raise Refusal(f"Cannot read {parent.metrics.path}: {error}. Restore it from a copy of the run.") from error
+    if not (taken := len(rows)):
         raise Refusal(f"{parent.path} has taken no step, so there is nothing to compare. Use `resume` to run it.")
+    status = Status.read(parent)
+    if rows[-1].get("step", taken) != taken or (status.state == "finished" and status.step > taken):
+        raise Refusal(f"{parent.metrics.path} lacks some of the run's steps. Restore it from a copy of the run.")
     if asked is not None and not 1 <= asked <= taken:
         raise Refusal(f"--steps {asked}: the run took {taken}. Give a number from 1 to {taken}.")
+    return rows

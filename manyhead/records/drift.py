@@ -57,7 +57,7 @@ def this_machine() -> dict[str, str]:
 
 def of_code(changed: list[str], is_used: bool) -> Iterator[Drift]:
     if changed:
-        whose = "today's runs" if is_used else "the folder's runs"
+        whose = "today's is used" if is_used else "the folder's is used"
         yield Drift("code", f"today's source differs in {_some(changed)}; {whose}", is_used)
 
 

@@ -93,12 +93,12 @@ def _inherent(cfg: Config, drifted: list[Drift]) -> Iterator[Drift]:
 
 def _in_words(record: dict[str, Any], findings: Findings, drifted: list[Drift], failed_alike: bool) -> Iterator[str]:
     verdict, weights, steps = record["verdict"], record["compared"]["weights"], findings.steps
-    compared = f"{'step 1' if steps == 1 else f'steps 1 to {steps}'}"
+    compared = "step 1" if steps == 1 else f"steps 1 to {steps}"
     if weights:
         compared += f" and the {'exported ' * (weights['from'] == 'export')}weights after step {weights['step']}"
 
     if verdict is None:
-        yield f"No verdict: the reproduction ended after step {steps}, within the tolerance so far. Start it again."
+        yield f"No verdict: the reproduction did not finish, and its {steps} steps show no divergence. Start it again."
         return
     if verdict == "identical":
         yield f"Verdict: identical. Compared bit for bit: {compared}."

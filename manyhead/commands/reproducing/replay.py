@@ -28,6 +28,8 @@ from manyhead.records.run_folder import RunFolder
 NOT_HERE = {
     "checkpoint.load_optimizer": "belongs to `resume`, and is replayed where it was given",
     "cluster.detach": "does not suit `reproduce`, which stays to give the verdict, also once its terminal is closed",
+    "rehearse": "would not change the size of a frozen config",
+    "rehearse_on": "would not change the size of a frozen config",
     "run_id": "has no effect: a reproduction is always a new version",
 }
 

@@ -25,8 +25,13 @@ class Tensors(Protocol):
 def compare_weights(original: RunFolder, repeat: RunFolder, findings: Findings) -> dict[str, Any] | None:
     """The latest that both have, and a checkpoint's before an export's, which may be rounded. Returns which."""
     last = findings.steps
-    step = max((step for step in repeat.checkpoints.steps() if step in original.checkpoints.steps()), default=0)
-    step = step if step <= last else 0
+    shared = set(original.checkpoints.steps()) & set(repeat.checkpoints.steps())
+    step = 0
+    for candidate in sorted((each for each in shared if each <= last), reverse=True):
+        if not (damage := original.checkpoints.damage(candidate)):
+            step = candidate
+            break
+        findings.not_compared.append(f"the original's checkpoint of step {candidate}, which is damaged: {damage}")
     by_export = step < last and _exports_match(original, repeat, last)
     if step < last and not by_export:
         findings.not_compared.append(f"the weights after step {last}, which the two runs do not both have")

@@ -63,10 +63,11 @@ def test_a_miniature_outlives_its_yaml_its_environment_and_its_source(tmp_path, 
     other, record = reproduce(*OTHER_DEVICES[recipe])
     assert (record["verdict"], len(other.json("status")["workers"])) == ("equivalent", 1)
 
-    # One recipe keeps its layout, and with it every bit of the first two steps. The rest take the cheaper one.
-    _, record = reproduce("--current-code", *(OTHER_DEVICES[recipe] * (recipe != "aquila")), code=3)
-    assert (record["verdict"], record["step"]) == ("diverged", 3)
-    assert "code" in [item["kind"] for item in record["drift"] if item["in_effect"]]
+    # Once for each engine: in the same layout, and in one whose rounding differs from the first step.
+    if recipe in ("aquila", "dsv32"):
+        _, record = reproduce("--current-code", *(OTHER_DEVICES[recipe] if recipe == "dsv32" else ()), code=3)
+        assert (record["verdict"], record["step"]) == ("diverged", 3)
+        assert "code" in [item["kind"] for item in record["drift"] if item["in_effect"]]
     assert contents(original.folder) == before and not any(elsewhere.iterdir())
 
 

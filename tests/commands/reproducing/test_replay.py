@@ -183,6 +183,7 @@ def test_what_cannot_be_done_is_refused_and_leaves_no_version():
         (["--steps", "7"], "from 1 to 6"),
         (["--steps", "5", "train.steps=3"], "past the last step"),
         (["cluster.detach=true"], "stays to give the verdict"),
+        (["rehearse=true"], "would not change the size"),
         (["optim.lrr=1"], "Did you mean optim.lr"),
         (["recipe=aquila"], "recipe is fixed"),
     ]:
@@ -191,6 +192,9 @@ def test_what_cannot_be_done_is_refused_and_leaves_no_version():
     shutil.rmtree(run.code)
     with pytest.raises(Refusal, match="--current-code"):
         reproduced(run)
+    run.metrics.path.write_text(run.metrics.path.read_text().partition("\n")[2])
+    with pytest.raises(Refusal, match="lacks some"):
+        reproduced(run, "--current-code")
     run.metrics.path.unlink()
     with pytest.raises(Refusal, match="no step"):
         reproduced(run, "--current-code")

@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from manyhead.commands.reproducing import weights
 from manyhead.conf.frozen import to_yaml
 from manyhead.conf.schema import Config, Export, Train
+from manyhead.records.checkpoints import Progress
 from manyhead.records.run_folder import RunFolder
 from manyhead.records.status import Status
 from manyhead.records.verdict import Findings, Tolerance
@@ -28,7 +29,8 @@ def finished(folder, checkpoints, exported=None, dtype="fp32"):
     run.write_manifest({"resumes": []})
     Status(state="finished").write(run)
     for step, state in checkpoints.items():
-        dcp.save({f"model.{name}": value for name, value in state.items()}, checkpoint_id=run.checkpoints.whole(step))
+        dcp.save({f"model.{name}": value for name, value in state.items()}, checkpoint_id=run.checkpoints.partial(step))
+        run.checkpoints.commit(Progress(step), {})
     if exported:
         save_file(exported, run.model / "model.safetensors")
     return run
@@ -80,3 +82,10 @@ def test_without_the_last_checkpoint_the_export_serves_then_an_earlier_one_and_t
     shutil.rmtree(original.model)
     which, findings = compared(original, repeat)
     assert (which, findings.tensors) == (None, 0) and "the weights after step 4" in findings.not_compared[0]
+
+
+def test_a_damaged_checkpoint_is_no_difference_and_no_match(tmp_path):
+    original, repeat = (finished(tmp_path / name, {2: tensors(), 4: tensors()}) for name in "ab")
+    next(original.checkpoints.whole(4).glob("*.distcp")).write_bytes(b"")
+    which, findings = compared(original, repeat)
+    assert (which["step"], findings.verdict) == (2, "identical") and "damaged" in findings.not_compared[0]
