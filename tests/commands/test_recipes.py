@@ -135,7 +135,7 @@ def test_skywork_sft_teaches_a_real_model_its_answers(tmp_path, lora):
     inputs = ["model.pretrained=HuggingFaceTB/SmolLM2-135M", "data.path=facts.jsonl", "train.precision=fp32"]
     shorter = ["train.steps=16", "train.global_batch=8", "train.micro_batch=8", "optim.warmup=2", "tracker=none"]
     method = ["lora=skywork", "optim.lr=2e-3"] if lora else ["optim.lr=2e-4"]
-    run = manyhead(tmp_path, "recipe=skywork_sft", *inputs, *shorter, *method, env={"OMP_NUM_THREADS": "2"}).run
+    run = manyhead(tmp_path, "recipe=skywork_sft", *inputs, *shorter, *method).run
 
     model = (AutoPeftModelForCausalLM if lora else AutoModelForCausalLM).from_pretrained(run.folder / "model").float()
     tokenizer = AutoTokenizer.from_pretrained(run.folder / "model")
