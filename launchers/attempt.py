@@ -103,6 +103,7 @@ class Attempt:
                 log.log(message["level"], "%s", message["text"])
             case "signal":
                 self.requests.ask(message["number"])
+                self.requests.insistent |= message["insistent"]
             case "error":
                 self._fail(Failure.of_exception(message["type"], message["cause"], rank, link.host), ECHO_SECONDS)
             case "died" if all(failure.rank != rank for failure in self.failures):

@@ -19,7 +19,7 @@ from manyhead.launchers.signals import TIME_IS_UP, StopRequests
 from manyhead.launchers.supervisor import Outcome
 from manyhead.records.files import write_text
 from manyhead.records.lock import Lock
-from manyhead.records.queue import queue_state
+from manyhead.records.queue import forget_queue, queue_state
 from manyhead.records.run_folder import RunFolder
 from manyhead.records.status import Status
 
@@ -124,14 +124,15 @@ def _follow(run: RunFolder, job_id: str, output: Path, shown: int) -> Outcome:
     with StopRequests().from_signals() as requests:
         while True:
             status = Status.read(run)
-            has_ended = not in_queue or (status.has_ended and not run.is_running() and Status.read(run).has_ended)
+            may_come_back = status.exit_code in (128 + signal.SIGTERM, 128 + TIME_IS_UP)  # preempted, or requeued
+            has_ended = not in_queue or (status.exit_code is not None and not may_come_back and not run.is_running())
             shown = _show_more(output, shown)
             if has_ended:
                 break
             if requests.first and stopping != requests.insistent:
                 stopping = requests.insistent
                 request_stop(run, at_once=requests.insistent)
-            if time.monotonic() - asked > QUEUE_SECONDS:
+            if time.monotonic() - asked > (1 if may_come_back else QUEUE_SECONDS):
                 asked, in_queue = time.monotonic(), bool(queue_state(job_id))
             time.sleep(0.2)
     if (status := Status.read(run)).exit_code is None:
@@ -197,6 +198,7 @@ def _slurm(*command: str) -> str:
         answer = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     except FileNotFoundError:
         raise Refusal(f"{command[0]} is not installed here. Use a login node of the Slurm cluster.") from None
+    forget_queue()
     if answer.returncode:
         raise Refusal(f"{' '.join(answer.stderr.split())}. See the settings under cluster.slurm.")
     return answer.stdout

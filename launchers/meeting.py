@@ -15,6 +15,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ from manyhead.launchers.environment import names_a_place
 from manyhead.launchers.link import Link
 from manyhead.launchers.node import Node
 from manyhead.launchers.placement import Placement
-from manyhead.launchers.signals import calling_on_signals
+from manyhead.launchers.signals import StopRequests, calling_on_signals
 from manyhead.records.files import read_json
 
 log = logging.getLogger(__name__)
@@ -117,7 +118,8 @@ class Guest:
     def __init__(self, cfg: Config, placement: Placement) -> None:
         self.cfg, self.placement = cfg, placement
         self.rejection: str | None = None
-        self.host_is_gone = False
+        self.accepted: dict[str, Any] | None = None  # the invitation, with the address that worked
+        self.host_is_gone, self.requests = False, StopRequests()
 
     def serve(self) -> int:
         """Works for the first node until that ends. Returns its exit code."""
@@ -125,20 +127,24 @@ class Guest:
         connection = self._wait_for_host()
         while connection:
             channel = Channel.over(connection, silence_limit(self.cfg.cluster))
-            with calling_on_signals(lambda number: channel.send("signal", number=number)):  # noqa: B023
+            with calling_on_signals(partial(self._pass_on, channel)):
                 farewell = Node(channel).serve()
             if farewell:
                 return _take_leave(farewell)
             log.warning("The line to the first node is cut, so the workers here were ended.")
-            connection = self._wait_for_host(rejoining=True)
+            connection = self._wait_for_host()
         log.error("The first node has gone. Start the command again on every node to continue.")
         return 1
 
-    def _wait_for_host(self, rejoining: bool = False) -> socket.socket | None:
-        started, heard_at = time.monotonic(), None
+    def _pass_on(self, channel: Channel, number: int) -> None:
+        self.requests.note(number)
+        channel.send("signal", number=number, insistent=self.requests.insistent)
+
+    def _wait_for_host(self) -> socket.socket | None:
+        started, heard_at, rejoining = time.monotonic(), None, bool(self.accepted)
         while time.monotonic() - started < self.cfg.cluster.patience:
             self.host_is_gone = True
-            for invitation in self._invitations():
+            for invitation in [self.accepted] if self.accepted else self._invitations():
                 if connection := self._knock(invitation):
                     return connection
             if rejoining and self.host_is_gone:
@@ -165,6 +171,7 @@ class Guest:
             try:
                 with socket.create_connection((address, invitation["port"]), REPLY_SECONDS) as connection:
                     if self._introduce(connection, invitation["key"]):
+                        self.accepted = invitation | {"addresses": [address]}
                         return connection.dup()
             except (ConnectionRefusedError, socket.gaierror, KeyError, TypeError):
                 continue

@@ -47,14 +47,14 @@ class StopRequests:
     @contextmanager
     def from_signals(self) -> Iterator["StopRequests"]:
         """Inside, signals are only noted."""
-        with calling_on_signals(self._note), calling_on_signals(self.ask, [TIME_IS_UP]):
+        with calling_on_signals(self.note), calling_on_signals(self.ask, [TIME_IS_UP]):
             yield self
 
     def ask(self, number: int) -> None:
         """For a request that may be an echo of another, and so never counts as the second."""
         self.first = self.first or number
 
-    def _note(self, number: int) -> None:
+    def note(self, number: int) -> None:
         self.ask(number)
         self._signalled = self._signalled or time.monotonic()
         self.insistent |= time.monotonic() - self._signalled > ECHO_SECONDS

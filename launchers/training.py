@@ -90,7 +90,7 @@ class Training(Work):
         """Room for a checkpoint. One that was cut short is removed at the restart, so its room counts as free."""
         whole = self.checkpoints.size(self.checkpoints.whole(self.kept()))
         partial = sum(map(self.checkpoints.size, self.checkpoints.root.glob(".partial_*")))
-        return self.checkpoints.root, max(whole - partial, 0) + 2**16
+        return self.checkpoints.root, (max(whole - partial, 0) if whole else partial) + 2**16
 
     def on_fewer_nodes(self, nodes: int) -> dict[str, Any] | None:
         cfg = deepcopy(before := self.run.config())

@@ -14,6 +14,7 @@ from manyhead.conf.schema import Config, known
 from manyhead.records.metrics import Row
 from manyhead.records.pulse import Pulse
 from manyhead.records.run_folder import RunFolder
+from manyhead.records.status import Status
 from manyhead.trainers.accelerator import GIB
 from manyhead.trainers.checkpointer import SavedWeights
 from manyhead.trainers.data.prepared import PreparedData
@@ -50,7 +51,7 @@ def main(run: RunFolder, pulse: Pulse) -> None:
     with join_world(cfg) as world:
         pulse.collectives = collective_counts
         _introduce(cfg)
-        if world.rank == 0 and not run.checkpoints.latest():
+        if world.rank == 0 and not (run.checkpoints.latest() or Status.read(run).failures):
             _check_disk(cfg, run.checkpoints.root)
         choose_kernels(cfg, world, run)
 

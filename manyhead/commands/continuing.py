@@ -23,7 +23,6 @@ from manyhead.launchers.supervisor import Outcome
 from manyhead.launchers.training import files_to_read
 from manyhead.records.checksums import checksums
 from manyhead.records.lock import Lock
-from manyhead.records.queue import queue_state
 from manyhead.records.run_folder import RunFolder
 from manyhead.records.status import Status
 from manyhead.trainers.data.prepared import PreparedData
@@ -43,11 +42,7 @@ def continue_run(
 ) -> Outcome:
     """`overrides` are as typed. `step` is a checkpoint to go back to."""
     with run.locked() as lock:
-        if (
-            (status := Status.read(run)).job_id
-            and not status.has_ended
-            and queue_state(status.job_id) not in (None, "UNKNOWN")
-        ):
+        if (status := Status.read(run)).is_in_queue():
             raise Refusal(f"{run.path} is in Slurm's queue, as job {status.job_id}. Use `stop` first.")
         run.own_checkpoints()
         before, manifest, composition = run.config(), run.manifest(), amended(run, composer, overrides)

@@ -20,6 +20,7 @@ from manyhead.launchers.placement import Placement, place, slurm_nodes
 from manyhead.launchers.signals import TIME_IS_UP
 from manyhead.launchers.supervisor import Supervisor
 from manyhead.records.run_folder import RunFolder
+from manyhead.records.status import Status
 
 
 def main() -> int:
@@ -37,6 +38,8 @@ def _supervise(run: RunFolder) -> int:
         with Fleet(cfg, _placement(cfg)) as fleet:
             outcome = Supervisor(work_of(run), fleet, launch["environment"], job_id).supervise()
         if job_id and outcome.exit_code == 128 + TIME_IS_UP:
+            if not Status.read(run).workers:
+                raise Refusal("The job's time was up before its workers had started. Raise cluster.slurm.time.")
             requeue(run, job_id)
     return outcome.exit_code
 

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from typing import Any, Literal
 
 from manyhead.records.files import read_json, write_json
-from manyhead.records.queue import queue_state
+from manyhead.records.queue import WAITING, queue_state
 from manyhead.records.run_folder import RunFolder
 
 State = Literal["queued", "running", "finished", "failed", "stopped"]
@@ -36,18 +36,24 @@ class Status:
     @classmethod
     def current(cls, run: RunFolder) -> "Status":
         """As a person should see it: a run whose launcher is gone has failed, whatever the file says."""
-        if (status := cls.read(run)).has_ended or run.is_running():
+        before = cls.read(run)
+        if before.state == "finished" or (before.has_ended and not before.job_id) or run.is_running():
+            return before
+        in_queue = before.job_id and queue_state(before.job_id)
+        if (status := cls.read(run)) != before or run.is_running():  # it has just moved on
             return status
-        in_queue = status.job_id and queue_state(status.job_id)
-        if (status := cls.read(run)).has_ended or run.is_running():  # it may just have moved on
-            return status
-        if in_queue and (in_queue != "UNKNOWN" or status.state == "queued"):
+        if in_queue in WAITING or (in_queue and status.state == "queued"):
             status.state = "queued"  # also after Slurm has preempted it
         elif status.state == "queued":
             status.fail(f"Slurm's job {status.job_id} ended before it started the run. See logs/slurm.log.")
-        else:
+        elif status.state == "running":
             status.lose_launcher()
         return status
+
+    def is_in_queue(self) -> bool:
+        """Whether Slurm is known to be about to start the run."""
+        state = queue_state(self.job_id) if self.job_id else None
+        return state in WAITING or (state == "RUNNING" and self.state == "queued")
 
     @property
     def has_ended(self) -> bool:
