@@ -43,7 +43,7 @@ def main(argv: list[str]) -> int:
     drifted = [*drift.of_code(changed_since(code), arguments.current_code), *replay.drift()]
 
     def lead(fleet: Fleet) -> int:
-        say(f"Reproducing {replay.extent()} of {parent.path}. Since it ran:\n{drift.listed(drifted, drift.KINDS)}")
+        say(f"Reproducing {parent.path} {replay.extent()}. Since it ran:\n{drift.listed(drifted, drift.KINDS)}")
         outcome = replay.launch(fleet)
         exit_code = conclude(replay, rows, outcome, drifted)
         say(str(outcome.run.path))

@@ -92,14 +92,13 @@ class Replay:
         self.job = self._job()
 
     def extent(self) -> str:
-        planned = self.latest["train"]["steps"]
-        resumes = len(self.legs) - 1
-        replayed = f", with {resumes} resume{'s' * (resumes > 1)} replayed," if resumes else ""
+        planned, resumes = self.latest["train"]["steps"], len(self.legs) - 1
+        extent = f"up to step {self.last_step}"
         if self.last_step > self.taken:
-            return f"and extending to step {self.last_step} the {self.taken} steps{replayed}"
-        if self.last_step == self.taken < planned:
-            return f"the {self.taken} steps that were taken (train.steps={planned} would go on){replayed}"
-        return f"{'all' if self.last_step == planned else 'the first'} {self.last_step} steps{replayed}"
+            extent += f", past its own {self.taken}"
+        elif self.last_step == self.taken < planned:
+            extent += f", where it ended (train.steps={planned} would go on)"
+        return extent + (f", and replaying {resumes} resume{'s' * (resumes > 1)}" if resumes else "")
 
     def drift(self) -> list[Drift]:
         found = [item for leg in self.legs for item in _drift_of(leg)]
