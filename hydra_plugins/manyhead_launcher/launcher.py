@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
 from hydra.core.config_store import ConfigStore
-from hydra.core.utils import JobReturn, run_job, setup_globals
+from hydra.core.utils import JobReturn, JobStatus, run_job, setup_globals
 from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, open_dict
 
 
 @runtime_checkable
-class PlansAhead(Protocol):
-    """A task function that checks and freezes a batch of jobs before any of them starts."""
+class RunsBatches(Protocol):
+    """A task function that takes a whole batch, to check it first and run its jobs side by side."""
 
-    def plan(self, batch: Sequence[Sequence[str]]) -> None: ...
+    def run_batch(self, batch: Sequence[Sequence[str]], first: int) -> Sequence[float]: ...
 
 
 class ManyheadLauncher(Launcher):
@@ -24,9 +24,13 @@ class ManyheadLauncher(Launcher):
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
         setup_globals()
+        if isinstance(self.task, RunsBatches):
+            objectives = self.task.run_batch(job_overrides, initial_job_idx)
+            return [
+                JobReturn(overrides, status=JobStatus.COMPLETED, _return_value=objective)
+                for overrides, objective in zip(job_overrides, objectives, strict=True)
+            ]
         jobs = [self._compose(overrides, index) for index, overrides in enumerate(job_overrides, initial_job_idx)]
-        if isinstance(self.task, PlansAhead):
-            self.task.plan(job_overrides)
         return [self._run(job) for job in jobs]
 
     def _compose(self, overrides: Sequence[str], index: int) -> DictConfig:

@@ -1,12 +1,15 @@
-"""Continues a run in place, from its last whole checkpoint, with the code that it started with."""
+"""Continues a run or a sweep in place, from the last whole checkpoints, with the code that it started with."""
 
 from manyhead.commands import folders
 from manyhead.commands.arguments import Parser
 from manyhead.commands.continuing import amended, continue_run
 from manyhead.commands.launching import together
+from manyhead.commands.sweep import resume_sweep
 from manyhead.conf.compose import Composer
+from manyhead.conf.errors import Refusal
 from manyhead.launchers.console import say
 from manyhead.launchers.fleet import Fleet
+from manyhead.records.finding import is_sweep
 from manyhead.records.run_folder import RunFolder
 from manyhead.records.status import Status
 
@@ -17,7 +20,12 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--step", type=int, metavar="N", help="go back to this checkpoint; later ones are set aside")
     parser.add_overrides()
     arguments = parser.read(argv)
-    run, composer = RunFolder.open(arguments.folder), Composer(arguments.config_dir)
+    composer = Composer(arguments.config_dir)
+    if is_sweep(arguments.folder):
+        if arguments.step is not None:
+            raise Refusal("--step belongs to one run. Name one of the sweep's versions.")
+        return resume_sweep(arguments.folder, composer, arguments.overrides)
+    run = RunFolder.open(arguments.folder)
     if _has_finished(run, arguments.overrides, arguments.step):
         say(f"This run has finished. To train on, add train.steps=N above {run.config().train.steps}.\n{run.path}")
         return 0

@@ -1,114 +1,218 @@
-"""`run.py -m`: Hydra's sweeper chooses the jobs, and each becomes an ordinary version of its experiment."""
+"""`run.py -m` and `resume SWEEP_DIR`. Each job of a sweep becomes an ordinary version of its experiment."""
 
+import contextlib
 import logging
-import math
-import sys
-import tempfile
-from collections.abc import Sequence
+import os
+import shutil
+import time
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
-from hydra.core.hydra_config import HydraConfig
-from hydra.errors import HydraException
-from omegaconf import DictConfig
-
-from manyhead.commands.checking import check
-from manyhead.commands.job import Job
+from manyhead.commands.launching import together
+from manyhead.commands.sweeping import proposals
+from manyhead.commands.sweeping.dispatch import Dispatcher
+from manyhead.commands.sweeping.freezing import config_with_copies, frozen_values
+from manyhead.commands.sweeping.halving import halve
+from manyhead.commands.sweeping.request import HOSTS, MAY_CHANGE, Request
+from manyhead.commands.sweeping.summary import conclude
+from manyhead.conf.cluster import Cluster
 from manyhead.conf.compose import Composer
 from manyhead.conf.errors import Refusal, refuse_any
-from manyhead.conf.hydra_app import PRIMARY
-from manyhead.launchers.console import number, say
+from manyhead.conf.frozen import Values, assign, from_values, lookup, to_values
+from manyhead.conf.overrides import quoted
+from manyhead.conf.schema import Config
+from manyhead.conf.user_files import Site
+from manyhead.launchers.console import say
 from manyhead.launchers.fleet import Fleet
 from manyhead.launchers.placement import place
-from manyhead.launchers.signals import Stopped
-from manyhead.records.files import write_json
-from manyhead.records.run_folder import FORMAT_VERSION, claim
-from manyhead.records.status import Status
+from manyhead.launchers.relay import Relay
+from manyhead.records.lock import Lock
+from manyhead.records.sweep_folder import Entry, SweepFolder
 
 log = logging.getLogger(__name__)
 
 
 def sweep(composer: Composer, overrides: list[str]) -> int:
-    task = Sweep(composer)
+    request = Request.read(composer, overrides)
+
+    def lead(session: Session) -> None:
+        if folder := session.closing.enter_context(request.earlier_sweep()):
+            log.info("run_id=%s belongs to %s.", request.cfg.run_id, folder)
+            session.resume(folder, request.changes_to(SweepFolder.open(folder)))
+        else:
+            session.start(composer, request)
+
+    return _on_the_cluster(request.cfg, lead)
+
+
+def resume_sweep(folder: Path, composer: Composer, typed: list[str]) -> int:
+    record = SweepFolder.open(folder)
+    values = frozen_values(record, record.jobs[0]) | {"search": asdict(record.search)}
+    amended = composer.amend(values, quoted(typed))
+    given = [*amended.command_line.picks, *amended.command_line.changes]
+    refuse_any(amended.problems.values())
+    refuse_any(
+        f"{key} cannot change: the sweep's jobs are frozen. Only {', '.join(MAY_CHANGE)} can."
+        for key in given
+        if key not in MAY_CHANGE
+    )
+    today = to_values(amended.cfg)
+    changes = {key: lookup(today, key) for key in MAY_CHANGE if lookup(today, key) != lookup(values, key)}
+    return _on_the_cluster(amended.cfg, lambda session: session.resume(folder, changes))
+
+
+def stop_sweep(folder: Path, at_once: bool) -> int:
+    """From any host. Returns when the sweep's command has ended."""
+    request, lock = SweepFolder.open(folder).stop_request, Lock(folder)
+    if not lock.is_held():
+        say(f"{folder} is not running.")
+        return 0
+    say("Waiting for the sweep's jobs to stop.")
     try:
-        # Hydra saves the unresolved config in its own sweep folder, so that one is thrown away.
-        with tempfile.TemporaryDirectory() as scratch:
-            settings = [f"hydra.sweep.dir='{scratch}'", "hydra/job_logging=none", "hydra/hydra_logging=none"]
-            composer.loader.app().multirun(PRIMARY, task, overrides + settings, with_log_configuration=False)
-    except HydraException as error:
-        raise Refusal(f"Cannot sweep: {error}") from error
-    finally:
-        task.conclude()
-    return int(any(record["state"] != "finished" for record in task.records))
+        while lock.is_held():
+            if at_once or not request.exists():  # a sweep that is only starting clears it
+                request.write_text("now" if at_once else "")
+            time.sleep(0.1)
+        request.unlink(missing_ok=True)
+    except OSError as error:
+        raise Refusal(f"Cannot write to {folder}: {error.strerror}. Send SIGTERM to the sweep's command.") from error
+    say(f"{folder} has stopped.")
+    return 0
 
 
-class Sweep:
-    """Hydra's task function. The launcher plugin has it plan each batch of jobs before it runs any."""
+def _on_the_cluster(cfg: Config, lead: Callable[["Session"], None]) -> int:
+    """Where the command was started on every node, they meet once for the whole sweep."""
+    cfg, nodes = deepcopy(cfg), 0
+    with contextlib.suppress(Refusal):  # the jobs' checks say what is wrong
+        placement = place(cfg.cluster)
+        nodes = len(placement.hosts) if placement.way == "join" else 0
+    cfg.cluster = replace(cfg.cluster, nodes=nodes) if nodes else Cluster(kind="local")
+    cfg.output_root = str(Path(cfg.output_root).expanduser().absolute())
 
-    def __init__(self, composer: Composer) -> None:
-        self.composer = composer
-        self.folder: Path | None = None
-        self.jobs: list[Job] = []
-        self.records: list[dict[str, Any]] = []
-
-    def plan(self, batch: Sequence[Sequence[str]]) -> None:
-        if not batch:
-            raise Refusal("The sweep has no jobs: one of its ranges or globs is empty.")
-        compositions = [self.composer.compose(overrides) for overrides in batch]
-        problems: list[str] = []
-        for composition in compositions:
+    def in_session(fleet: Fleet) -> int:
+        session = Session(fleet)
+        with session.closing:
             try:
-                check(composition)
-            except Refusal as refusal:
-                problems += refusal.problems
-        refuse_any(problems)
-        self.jobs += [Job.prepare(self.composer, composition) for composition in compositions]
-        self.records += [{"overrides": list(overrides), "state": "pending"} for overrides in batch]
+                lead(session)
+            finally:
+                exit_code = session.end()
+        return exit_code
 
-        cfg = compositions[0].cfg
-        self.folder = self.folder or claim(Path(cfg.output_root, cfg.experiment), "sweep_")
-        self._write()
+    return together(cfg, in_session)
 
-    def __call__(self, _: DictConfig) -> float:
-        """Runs one job. Returns its last evaluation loss, or else its last loss."""
-        index = HydraConfig.get().job.num
-        record = self.records[index]
-        log.info("\nJob %d of %d: %s", index + 1, len(self.jobs), self._label(record))
-        cfg = self.jobs[index].composition.cfg
-        try:
-            with Fleet(cfg, place(cfg.cluster)) as fleet:
-                outcome = self.jobs[index].launch(fleet, sweep=str(self.folder), overrides=record["overrides"])
-        except Refusal as refusal:
-            log.error("Refused: %s", refusal)
-            record |= {"state": "refused", "cause": str(refusal)}
-            self._write()
-            return math.inf
 
-        record |= {"state": Status.read(outcome.run).state, "folder": str(outcome.run.path)}
-        if outcome.exit_code == 0:
-            warms_up = self.jobs[index].composition.cfg.model.indexer.stage == "dense"  # only the indexer learns
-            last = outcome.run.metrics.rows()[-1]
-            record["objective"] = last["indexer_loss"] if warms_up else last.get("eval_loss", last["loss"])
-        self._write()
-        if outcome.signal or outcome.exit_code > 128:
-            raise Stopped(outcome.signal or outcome.exit_code - 128)
-        return math.inf if record.get("objective") is None else record["objective"]
+class Session:
+    """One command's work on a sweep."""
 
-    def conclude(self) -> None:
-        if self.folder:
-            say("")
-            for record in self.records:
-                result = number(record["objective"]) if "objective" in record else record["state"]
-                say(f"{Path(record.get('folder', '')).name:>5}  {result:>8}  {self._label(record)}")
-            say(str(self.folder))
+    def __init__(self, fleet: Fleet) -> None:
+        self.fleet, self.closing = fleet, contextlib.ExitStack()
+        self.dispatcher: Dispatcher | None = None
 
-    def _label(self, record: dict[str, Any]) -> str:
-        """What sets this job apart."""
-        shared = set.intersection(*(set(other["overrides"]) for other in self.records))
-        return " ".join(override for override in record["overrides"] if override not in shared)
+    @property
+    def sweep(self) -> SweepFolder:
+        assert self.dispatcher
+        return self.dispatcher.sweep
 
-    def _write(self) -> None:
-        assert self.folder
-        write_json(
-            self.folder / "sweep.json", {"format_version": FORMAT_VERSION, "command": sys.argv, "jobs": self.records}
-        )
+    def start(self, composer: Composer, request: Request) -> None:
+        overrides = request.seeded_overrides()
+
+        def run_batch(batch: proposals.Batch, first: int) -> list[float]:
+            if self.dispatcher:
+                return self._run_batch(composer, batch, first)
+            jobs = proposals.prepare_all(composer, batch, request.cfg.search, self.fleet.placement)
+            sweep = proposals.new_sweep(request, overrides, jobs[0].composition.cfg)
+            self.closing.enter_context(Lock(sweep.path))
+            try:
+                proposals.add_jobs(sweep, batch, jobs)
+            except BaseException:
+                shutil.rmtree(sweep.path, ignore_errors=True)
+                raise
+            del jobs  # each holds a tokenizer
+            self._take(sweep)
+            proposals.compose_from_copy(composer, sweep)
+            return self._run_batch(composer, batch, first)
+
+        proposals.propose(composer, overrides, run_batch)
+        self.sweep.is_planned = True
+
+    def resume(self, folder: Path, changes: Values) -> None:
+        self.closing.enter_context(Lock(folder))
+        sweep = SweepFolder.open(folder)
+        _change(sweep, changes)
+        configs = [config_with_copies(sweep, entry) for entry in sweep.jobs]
+        sweep.find_versions({Path(cfg.output_root, cfg.experiment) for cfg in configs})
+        self._take(sweep)
+        if sweep.is_planned:
+            self._run(sweep.jobs)
+            return
+        composer = _first_composer(sweep)
+        with contextlib.chdir(sweep.working_folder if Path(sweep.working_folder).is_dir() else "."):
+            proposals.propose(composer, sweep.overrides, lambda batch, first: self._run_batch(composer, batch, first))
+        sweep.is_planned = True
+
+    def end(self) -> int:
+        if not self.dispatcher:
+            return 1
+        self.dispatcher.close()
+        return conclude(self.sweep)
+
+    def _take(self, sweep: SweepFolder) -> None:
+        self.fleet.farewell["folder"] = sweep.folder
+        sweep.stop_request.unlink(missing_ok=True)
+        reception = self.fleet.reception
+        relay = self.closing.enter_context(contextlib.closing(Relay(reception))) if reception else None
+        self.dispatcher = Dispatcher(sweep, relay)
+
+    def _run_batch(self, composer: Composer, batch: proposals.Batch, first: int) -> list[float]:
+        """At a resume the sweeper starts over, and its first proposals are jobs that the sweep has already."""
+        sweep = self.sweep
+        if first == len(sweep.jobs):
+            proposals.add_jobs(sweep, batch, proposals.prepare_all(composer, batch, sweep.search, self.fleet.placement))
+        entries = sweep.jobs[first : first + len(batch)]
+        if [entry.overrides for entry in entries] != list(map(list, batch)):
+            self._run(sweep.jobs[first:])
+            sweep.is_planned = True
+            raise Refusal("The sweeper no longer proposes the jobs that it did, so it cannot go on. Start a new sweep.")
+        self._run(entries)
+        return [proposals.answer(entry) for entry in entries]
+
+    def _run(self, entries: list[Entry]) -> None:
+        assert self.dispatcher
+        if self.sweep.search.halving:
+            halve(self.sweep, self.dispatcher.run)
+        else:
+            self.dispatcher.run([(entry, None) for entry in entries])
+
+
+def _change(sweep: SweepFolder, changes: Values) -> None:
+    """`changes` are among `MAY_CHANGE`."""
+    values = {"search": asdict(sweep.search)}
+    for key, value in changes.items():
+        if key in HOSTS:
+            is_file = key == "cluster.hostfile" and value
+            sweep.hosts[key] = os.path.abspath(Path(value).expanduser()) if is_file else value  # noqa: PTH100
+        else:
+            assign(values, key, value)
+    before, sweep.search = sweep.search, from_values(values).search
+    if (before.metric, before.direction) != (sweep.search.metric, sweep.search.direction):
+        if not sweep.is_planned:
+            raise Refusal("The sweeper's proposals follow from search.metric and .direction. Leave them as they were.")
+        for entry in sweep.jobs:
+            entry.scores, entry.objective = {}, None
+
+
+def _first_composer(sweep: SweepFolder) -> Composer:
+    """With the YAML that the sweep started with."""
+    inputs = sweep.frozen(sweep.jobs[0]).inputs
+    composer = Composer(inputs / "conf" if (inputs / "conf").is_dir() else None)
+    named = os.environ.get("MANYHEAD_SITE")
+    os.environ["MANYHEAD_SITE"] = str(inputs / "site.yaml") if (inputs / "site.yaml").exists() else ""
+    try:
+        composer.site = Site.find()
+    finally:
+        del os.environ["MANYHEAD_SITE"]
+        os.environ.update({} if named is None else {"MANYHEAD_SITE": named})
+    proposals.compose_from_copy(composer, sweep)
+    return composer

@@ -1,0 +1,1 @@
+"""The parts of a sweep. commands/sweep.py puts them together."""

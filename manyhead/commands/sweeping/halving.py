@@ -1,0 +1,58 @@
+"""Successive halving: all jobs take the first steps of their schedules, and after each cut only the better go on."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator
+from fractions import Fraction
+
+from manyhead.conf.errors import Refusal
+from manyhead.conf.schema import Config, known
+from manyhead.conf.search import Search
+from manyhead.records.sweep_folder import Entry, SweepFolder
+
+log = logging.getLogger(__name__)
+
+Goals = list[tuple[Entry, int | None]]  # each job with the step of its cut, or None for its end
+
+
+def shares(search: Search) -> Iterator[Fraction]:
+    """Of a job's steps, at each cut."""
+    share = Fraction(str(search.first_cut))
+    while share < Fraction(999, 1000):  # a third is written 0.3333
+        yield share
+        share *= search.factor
+
+
+def cut_at(steps: int, share: Fraction) -> int | None:
+    cut = max(1, math.floor(steps * share))
+    return cut if cut < steps else None
+
+
+def halve(sweep: SweepFolder, run: Callable[[Goals], None]) -> None:
+    """Every decision follows from the recorded scores, so a sweep that is resumed makes the same ones."""
+    alive = list(sweep.jobs)
+    for share in shares(sweep.search):
+        if len(alive) < 2:
+            break
+        goals = [(entry, cut_at(known(entry.steps), share)) for entry in alive]
+        run(goals)
+        ranked = [(entry, sweep.rank_of(score)) for entry, cut in goals if (score := entry.score_at(cut))]
+        best = sorted(rank for _, rank in ranked if rank < math.inf)[: math.ceil(len(alive) / sweep.search.factor)]
+        if ranked and not best:
+            raise Refusal("No job has a value to be ranked by. Resume the sweep with another search.metric.")
+        alive = [entry for entry, rank in ranked if rank <= best[-1]]  # a tie is no reason to prune
+        if pruned := [entry for entry, _ in ranked if entry not in alive and entry.state not in ("finished", "pruned")]:
+            log.info("After %.3g%% of their steps, %d of %d jobs go on.", 100 * share, len(alive), len(goals))
+        for entry in pruned:
+            entry.state, entry.objective = "pruned", sweep.objective(entry.latest)
+    run([(entry, None) for entry in alive])
+
+
+def warn_of_warm_ups(search: Search, configs: list[Config]) -> None:
+    def is_warming_up(cfg: Config) -> bool:
+        warmup = cfg.optim.warmup * (known(cfg.optim.schedule_steps) if cfg.optim.warmup < 1 else 1)
+        return warmup > search.first_cut * known(cfg.train.steps)
+
+    if count := sum(map(is_warming_up, configs)):
+        text = "At search.first_cut=%g, %d of the jobs are still warming up, and may look worse than they are."
+        log.warning(text, search.first_cut, count)

@@ -1,0 +1,149 @@
+"""Hydra's sweeper proposes the jobs: a grid all at once, and Optuna a batch at a time, from the answers so far."""
+
+import logging
+import math
+import sys
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from pathlib import Path
+
+from hydra.errors import HydraException
+
+from manyhead.commands.checking import check
+from manyhead.commands.job import Job
+from manyhead.commands.sweeping.freezing import freeze
+from manyhead.commands.sweeping.halving import warn_of_warm_ups
+from manyhead.commands.sweeping.request import Request
+from manyhead.commands.sweeping.scoring import training_steps
+from manyhead.conf.compose import Composer, Composition
+from manyhead.conf.errors import Refusal, refuse_any
+from manyhead.conf.hydra_app import PRIMARY
+from manyhead.conf.schema import Config
+from manyhead.conf.search import Search
+from manyhead.launchers.placement import Placement, place
+from manyhead.records import provenance
+from manyhead.records.run_folder import claim
+from manyhead.records.sweep_folder import Entry, SweepFolder
+
+log = logging.getLogger(__name__)
+
+Batch = Sequence[Sequence[str]]
+
+
+@dataclass
+class Task:
+    """Hydra's task function, as the launcher plugin wants it."""
+
+    run_batch: Callable[[Batch, int], list[float]]
+
+    def __call__(self, _: object) -> float:
+        raise Refusal("A sweep needs hydra/launcher=manyhead.")
+
+
+def propose(composer: Composer, overrides: list[str], run_batch: Callable[[Batch, int], list[float]]) -> None:
+    """`run_batch` gets each batch with the index of its first job, and returns the objectives."""
+    try:
+        # Hydra saves the unresolved config in its own sweep folder, so that one is thrown away.
+        with tempfile.TemporaryDirectory() as scratch:
+            settings = [f"hydra.sweep.dir='{scratch}'", "hydra/job_logging=none", "hydra/hydra_logging=none"]
+            composer.loader.app().multirun(PRIMARY, Task(run_batch), overrides + settings, with_log_configuration=False)
+    except HydraException as error:
+        raise Refusal(f"Cannot sweep: {error}") from error
+
+
+def prepare_all(composer: Composer, batch: Batch, search: Search, meeting: Placement) -> list[Job]:
+    """One bad combination refuses them all, and the quick checks of all come before any download."""
+    if not batch:
+        raise Refusal("The sweep has no jobs: one of its ranges or globs is empty.")
+    compositions = [composer.compose(overrides) for overrides in batch]
+
+    def checked(composition: Composition) -> None:
+        cfg = composition.cfg
+        cfg.search, cfg.run_id = Search(), None  # they are the sweep's
+        check(composition)
+        refuse_any(_problems_in_a_sweep(cfg, search, meeting))
+
+    _for_each(batch, compositions, checked)
+    jobs: list[Job] = []
+    _for_each(batch, compositions, lambda composition: jobs.append(Job.prepare(composer, composition)))
+    if search.halving:
+        if not all(training_steps(composition.cfg) for composition in compositions):
+            raise Refusal("search.halving stops and continues training, and these jobs do other work. Remove it.")
+        warn_of_warm_ups(search, [composition.cfg for composition in compositions])
+    return jobs
+
+
+def new_sweep(request: Request, overrides: list[str], first: Config) -> SweepFolder:
+    return SweepFolder(
+        folder=str(claim(Path(first.output_root, first.experiment), "sweep_")),
+        id=uuid.uuid4().hex[:12],
+        command=sys.argv,
+        overrides=overrides,
+        working_folder=str(Path.cwd()),
+        git=provenance.git_state(),
+        search=deepcopy(request.cfg.search),
+        run_id=request.cfg.run_id,
+        asked=request.asked,
+        is_planned=request.is_grid,
+    )
+
+
+def add_jobs(sweep: SweepFolder, batch: Batch, jobs: list[Job]) -> None:
+    entries = [
+        Entry(number, list(overrides), training_steps(job.composition.cfg))
+        for number, (overrides, job) in enumerate(zip(batch, jobs, strict=True), len(sweep.jobs) + 1)
+    ]
+    try:
+        for entry, job in zip(entries, jobs, strict=True):
+            freeze(sweep, entry, job)
+        sweep.jobs += entries
+        sweep.write()
+    except OSError as error:
+        raise Refusal(f"Cannot write to {sweep.path}: {error.strerror}. Check the disk and its permissions.") from error
+
+
+def answer(entry: Entry) -> float:
+    """A job without a result counts as the worst. The first answer stands, whatever becomes of the job."""
+    if entry.told is None:
+        entry.told = repr(math.inf if entry.objective is None else entry.objective)
+    return float(entry.told)
+
+
+def compose_from_copy(composer: Composer, sweep: SweepFolder) -> None:
+    """Later batches read the built-in YAML as it was at the start. The composer holds the user's own already."""
+    path = composer.loader.get_search_path()
+    path.prepend("sweep", f"file://{sweep.code / 'manyhead' / 'conf'}")
+    composer.loader.repository.initialize_sources(path)
+
+
+def _for_each(batch: Batch, compositions: list[Composition], action: Callable[[Composition], None]) -> None:
+    """Refuses with the problems of all. One that only some jobs have names the first of them."""
+    jobs_with: dict[str, list[Sequence[str]]] = {}
+    for overrides, composition in zip(batch, compositions, strict=True):
+        try:
+            action(composition)
+        except Refusal as refusal:
+            for problem in refusal.problems:
+                jobs_with.setdefault(problem, []).append(overrides)
+    shared = set.intersection(*map(set, batch))
+    refuse_any(
+        problem
+        if len(jobs) == len(batch)
+        else f"With {' '.join(text for text in jobs[0] if text not in shared)}: {problem}"
+        for problem, jobs in jobs_with.items()
+    )
+
+
+def _problems_in_a_sweep(cfg: Config, search: Search, meeting: Placement) -> Iterator[str]:
+    if cfg.cluster.detach:
+        yield (
+            "cluster.detach=true does not work for a sweep, whose command ranks the jobs. Remove it: the sweep goes "
+            "on if its terminal is closed."
+        )
+    if (placement := place(cfg.cluster)).way == "join" and placement != meeting:
+        yield "Where the command is started on every node, the list of nodes cannot be swept. Give one cluster."
+    if search.halving and not cfg.checkpoint.save_optimizer:
+        yield "search.halving continues jobs from their checkpoints. Give checkpoint.save_optimizer=true."
