@@ -116,7 +116,8 @@ class Dispatcher:
 
     def _where(self, entry: Entry, seat: Seat) -> dict[str, Any]:
         placement, cfg = seat.need.placement, config_with_copies(self.sweep, entry)
-        where = {"way": placement.way, "hosts": list(map(astuple, seat.hosts)), "variables": seat.variables}
+        where: dict[str, Any] = {"way": placement.way, "hosts": list(map(astuple, seat.hosts))}
+        where["variables"] = seat.variables
         if placement.way == "join" and self.relay:
             doors = [self.relay.door(placement.hosts.index(host)) for host in seat.hosts]
             where |= {"doors": doors, "silence": self.relay.reception.silence}
@@ -142,19 +143,19 @@ class Dispatcher:
     def _begin_turns(self) -> None:
         """Each waits until the one before has its version, so that versions are numbered as their jobs are."""
         for turn in self.turns:
-            entry = turn.entry
             if not turn.has_begun:
-                turn.has_begun, entry.state, entry.objective, entry.cause = True, "running", None, None
-                self._write()
-                is_alone = len(self.turns) == 1
-                details = [turn.cut and f"to step {turn.cut}", str(turn.seat) and f"on {turn.seat}"]
-                verb = "continues" if entry.folder else "runs"
-                log.info("%s", "\n" * is_alone + " ".join(filter(None, [self._title(entry), verb, *details])) + ".")
-                name = None if is_alone else f"job {entry.number}"
-                order = {"sweep": self.sweep.folder, "job": entry.number, "version": entry.folder, "cut": turn.cut}
-                turn.lane.channel.send("job", name=name, **order, **turn.where)
-            if not entry.folder:
+                self._begin(turn)
+            if not turn.entry.folder:
                 return
+
+    def _begin(self, turn: Turn) -> None:
+        entry, is_alone = turn.entry, len(self.turns) == 1
+        turn.has_begun, entry.state, entry.objective, entry.cause = True, "running", None, None
+        self._write()
+        goal, place = f" to step {turn.cut}" if turn.cut else "", f" on {turn.seat}" if str(turn.seat) else ""
+        log.info("%s%s %s%s%s.", "\n" * is_alone, self._title(entry), "continues" if entry.run else "runs", goal, place)
+        order = {"sweep": self.sweep.folder, "job": entry.number, "version": entry.folder, "cut": turn.cut}
+        turn.lane.channel.send("job", name=None if is_alone else f"job {entry.number}", **order, **turn.where)
 
     def _listen(self, turn: Turn, is_stopping: bool) -> None:
         for reply in turn.lane.replies():
@@ -237,7 +238,7 @@ class Dispatcher:
             log.info("  %s", ", ".join([*parts, f"{len(self.waiting)} waiting"]))
 
     def _title(self, entry: Entry) -> str:
-        about = " ".join(filter(None, [entry.run and entry.run.path.name, label(self.sweep, entry)]))
+        about = f"{entry.run.path.name if entry.run else ''} {label(self.sweep, entry)}".strip()
         return printable(f"Job {entry.number} of {len(self.sweep.jobs)}" + (f" ({about})" if about else ""))
 
     def _write(self) -> None:
