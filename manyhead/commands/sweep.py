@@ -12,6 +12,7 @@ from pathlib import Path
 
 from manyhead.commands.launching import together
 from manyhead.commands.sweeping import proposals
+from manyhead.commands.sweeping.composing import first_composer, read_yaml_from_copy, remember_yaml
 from manyhead.commands.sweeping.dispatch import Dispatcher
 from manyhead.commands.sweeping.freezing import config_with_copies, frozen_values
 from manyhead.commands.sweeping.halving import halve
@@ -23,7 +24,6 @@ from manyhead.conf.errors import Refusal, refuse_any
 from manyhead.conf.frozen import Values, assign, from_values, lookup, to_values
 from manyhead.conf.overrides import quoted
 from manyhead.conf.schema import Config
-from manyhead.conf.user_files import Site
 from manyhead.launchers.console import say
 from manyhead.launchers.fleet import Fleet
 from manyhead.launchers.placement import place
@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 
 
 def sweep(composer: Composer, overrides: list[str]) -> int:
+    remember_yaml(composer)
     request = Request.read(composer, overrides)
 
     def lead(session: Session) -> None:
@@ -131,7 +132,7 @@ class Session:
                 raise
             del jobs  # each holds a tokenizer
             self._take(sweep)
-            proposals.compose_from_copy(composer, sweep)
+            read_yaml_from_copy(composer, sweep)
             return self._run_batch(composer, batch, first)
 
         proposals.propose(composer, overrides, run_batch)
@@ -147,7 +148,7 @@ class Session:
         if sweep.is_planned:
             self._run(sweep.jobs)
             return
-        composer = _first_composer(sweep)
+        composer = first_composer(sweep)
         with contextlib.chdir(sweep.working_folder if Path(sweep.working_folder).is_dir() else "."):
             proposals.propose(composer, sweep.overrides, lambda batch, first: self._run_batch(composer, batch, first))
         sweep.is_planned = True
@@ -201,18 +202,3 @@ def _change(sweep: SweepFolder, changes: Values) -> None:
             raise Refusal("The sweeper's proposals follow from search.metric and .direction. Leave them as they were.")
         for entry in sweep.jobs:
             entry.scores, entry.objective = {}, None
-
-
-def _first_composer(sweep: SweepFolder) -> Composer:
-    """With the YAML that the sweep started with."""
-    inputs = sweep.frozen(sweep.jobs[0]).inputs
-    composer = Composer(inputs / "conf" if (inputs / "conf").is_dir() else None)
-    named = os.environ.get("MANYHEAD_SITE")
-    os.environ["MANYHEAD_SITE"] = str(inputs / "site.yaml") if (inputs / "site.yaml").exists() else ""
-    try:
-        composer.site = Site.find()
-    finally:
-        del os.environ["MANYHEAD_SITE"]
-        os.environ.update({} if named is None else {"MANYHEAD_SITE": named})
-    proposals.compose_from_copy(composer, sweep)
-    return composer

@@ -112,13 +112,6 @@ def answer(entry: Entry) -> float:
     return float(entry.told)
 
 
-def compose_from_copy(composer: Composer, sweep: SweepFolder) -> None:
-    """Later batches read the built-in YAML as it was at the start. The composer holds the user's own already."""
-    path = composer.loader.get_search_path()
-    path.prepend("sweep", f"file://{sweep.code / 'manyhead' / 'conf'}")
-    composer.loader.repository.initialize_sources(path)
-
-
 def _for_each(batch: Batch, compositions: list[Composition], action: Callable[[Composition], None]) -> None:
     """Refuses with the problems of all. One that only some jobs have names the first of them."""
     jobs_with: dict[str, list[Sequence[str]]] = {}
