@@ -126,7 +126,7 @@ class Fleet:
                     findings[place] = Health.unreachable(self._name(place), str(error))
             return answers
 
-        reached = collect({place: self.ask(cfg, place, "reached_at") for place in places})
+        reached = collect({place: self.ask(cfg, place, "reached_at", way=self.placement.way) for place in places})
         links = {place: self._links[place] for place in reached}
         for place, link in links.items():
             link.address = link.address or reached[place]
@@ -141,6 +141,9 @@ class Fleet:
             question = {"values": to_values(cfg), "tokens": made, "files": list(files), "master": master}  # type: ignore[dict-item]
             answers = collect({n: link.ask("health", is_first=n == first, **question) for n, link in links.items()})
         findings |= {place: Health.of(links[place].host, cfg, answer) for place, answer in answers.items()}
+        if is_loopback(master) and len({answer["hostname"] for answer in answers.values()}) > 1:
+            lack = "The others know of no address but loopback for it. Set cluster.interface."
+            findings[next(iter(answers))].note("network", "", lack)
         self._find_twins({place: links[place] for place in answers}, findings)
         return {place: findings[place] for place in places}, master
 

@@ -22,14 +22,12 @@ from manyhead.records.checksums import Checksum, checksums
 PACKAGES = ("torch", "torch_npu", "transformers", "deepspeed", "peft", "numpy", "safetensors")
 
 
-def reached_at() -> str | None:
-    """The address at which ssh, or else anyone who knows its name, finds this node."""
-    if connection := os.environ.get("SSH_CONNECTION", "").split():
+def reached_at(way: str) -> str | None:
+    """The address at which ssh or srun found this node. Its own name may only mean loopback here."""
+    if way == "ssh" and (connection := os.environ.get("SSH_CONNECTION", "").split()):
         return connection[2].removeprefix("::ffff:")
-    try:
-        return str(socket.getaddrinfo(os.environ.get("SLURMD_NODENAME") or socket.gethostname(), None)[0][4][0])
-    except OSError:
-        return None
+    launcher = os.environ.get("SLURM_LAUNCH_NODE_IPADDR")
+    return route_to(launcher)[0] if way == "srun" and launcher else None
 
 
 def master_address(reached: str | None, peers: list[str], interface: str | None) -> str:
@@ -56,6 +54,7 @@ def health(values: Values, tokens: list[str], files: list[str], master: str, is_
     cfg = from_values(values)
     folders = [Path(token).parent for token in tokens]
     return {
+        "hostname": socket.gethostname(),
         "code": provenance.source_digest(),
         "packages": package_versions(),
         "machine": machine(values),

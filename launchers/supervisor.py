@@ -141,7 +141,7 @@ class Supervisor:
             return "The same error has come twice at the same step, so it is not tried again."
         if self.restarts >= self.cluster.max_restarts and not self.requests.first:
             return f"The restarts of cluster.max_restarts={self.cluster.max_restarts} are used up."
-        return None
+        return self.work.obstacle()
 
     def _give_up(self, reason: str) -> int:
         log.error("%s", f"{reason}\n{self._how_to_continue()}" if self.work.kept() else reason)

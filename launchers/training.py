@@ -1,5 +1,6 @@
 """Training, as the supervisor sees it: steps, checkpoints and a loss."""
 
+import contextlib
 import logging
 from collections.abc import Iterator
 from copy import deepcopy
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from manyhead.conf.checks import config_problems
+from manyhead.conf.errors import Refusal
 from manyhead.conf.layers import Layer
 from manyhead.conf.layout_checks import largest_micro_batch
 from manyhead.conf.schema import known
@@ -19,6 +21,11 @@ from manyhead.records.run_folder import RunFolder
 from manyhead.records.status import now
 
 log = logging.getLogger(__name__)
+
+WEIGHTS_ONLY = (
+    "The checkpoint of step {step} holds weights only, so the run cannot continue exactly. "
+    "Give `resume` checkpoint.load_optimizer=false to continue with a fresh optimizer."
+)
 
 
 def files_to_read(prepared: dict[str, Any]) -> list[str]:
@@ -41,11 +48,24 @@ class Training(Work):
         self.checkpoints.clear_partial()
         start = self.checkpoints.pass_over_damaged(team.checksums)
         self.run.metrics.rewind(start, discarded=logs / "discarded_metrics.jsonl")
+        if obstacle := self.obstacle():
+            raise Refusal(obstacle)
         resumes = self.run.manifest()["resumes"]
-        if resumes and start < resumes[-1]["step"]:  # today's settings now reach further back
+        if not self.run.config().checkpoint.load_optimizer and start != self._fresh_optimizer_at():
+            self.run.note_change(start, {"checkpoint.load_optimizer": True}, time=now())  # it held for one step
+        elif resumes and start < resumes[-1]["step"]:  # today's settings now reach further back
             self.run.note_change(start, {}, time=now())
         self.progress = Progress(start, self.steps)
         return start
+
+    def obstacle(self) -> str | None:
+        step = self.kept()
+        if step in (0, self.steps, self._fresh_optimizer_at()):
+            return None
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):  # `begin` passes a damaged one over
+            if not self.checkpoints.progress(step).has_optimizer:
+                return WEIGHTS_ONLY.format(step=step)
+        return None
 
     def kept(self) -> int:
         return self.checkpoints.latest()
@@ -100,6 +120,11 @@ class Training(Work):
         cfg.train.micro_batch = largest_micro_batch(cfg, known(before.train.micro_batch))
         changes = {"cluster.nodes": nodes, "train.micro_batch": cfg.train.micro_batch}
         return None if any(config_problems(cfg, Layer())) else changes
+
+    def _fresh_optimizer_at(self) -> int | None:
+        """The step at which the latest resume was told to start Adam afresh."""
+        resumes = self.run.manifest()["resumes"]
+        return None if self.run.config().checkpoint.load_optimizer else resumes[-1]["step"] if resumes else 0
 
     def _ways_to_save_memory(self) -> Iterator[str]:
         train, layout = self.cfg.train, self.cfg.parallelism

@@ -35,6 +35,10 @@ class Work(ABC):
     @abstractmethod
     def describe_stop(self, step: int) -> str: ...
 
+    def obstacle(self) -> str | None:
+        """Why a restart would not do the same work."""
+        return None
+
     def inputs(self) -> list[str]:
         """The files that every node must be able to read."""
         return []

@@ -5,9 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from manyhead.conf.frozen import Values, assign, lookup, remove
+from manyhead.conf.frozen import Values, lookup, remove
 from manyhead.records.run_folder import RunFolder
 
 
@@ -20,15 +18,6 @@ class Stretch:
     values: Values
     launch: dict[str, Any]  # the manifest's record of the launch or resume that took them
     deepspeed_file: Path | None  # its copy
-
-
-def values_at(run: RunFolder, resumes: int) -> Values:
-    """The settings as they stood after this many resumes."""
-    values = yaml.safe_load((run.path / "config.yaml").read_bytes())
-    for resume in run.manifest()["resumes"][:resumes]:
-        for key, value in resume["changes"].items():
-            assign(values, key, value)
-    return values
 
 
 def stretches(run: RunFolder, steps: int) -> list[Stretch]:
@@ -44,7 +33,7 @@ def stretches(run: RunFolder, steps: int) -> list[Stretch]:
         copy = newer if (newer := run.inputs / f"deepspeed_{number}.json").exists() else copy
         if start >= (end := min([steps, *starts[number + 1 :]])):
             continue
-        values = values_at(run, number)
+        values = run.values(number)
         stretch = Stretch(start, end, values, launch, copy if lookup(values, "parallelism.deepspeed_config") else None)
         if found and lookup(values, "checkpoint.load_optimizer") and _what_counts(found[-1]) == _what_counts(stretch):
             found[-1] = replace(found[-1], end=end)  # a plain resume changes no bit

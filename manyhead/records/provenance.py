@@ -83,6 +83,7 @@ def git_state() -> dict[str, Any] | None:
     return {"commit": commit, "branch": branch, "dirty": bool(changed), "changed": changed}
 
 
+@cache
 def packages() -> dict[str, str]:
     installed = {metadata["Name"]: metadata["Version"] for metadata in (found.metadata for found in distributions())}
     return {"python": platform.python_version(), **dict(sorted(filter(all, installed.items())))}

@@ -116,10 +116,10 @@ class RunFolder:
         manifest["resumes"].append({"step": step, "overrides": overrides, "changes": changes, **launch, **notes})
         self.write_manifest(manifest)
 
-    def values(self) -> Values:
-        """config.yaml, which never changes, with what each resume changed since."""
+    def values(self, resumes: int | None = None) -> Values:
+        """config.yaml, which never changes, with what each resume changed since, or the first `resumes` of them."""
         values = self._read("config.yaml", lambda file: yaml.safe_load(file.read_bytes()))
-        for resume in self.manifest()["resumes"]:
+        for resume in self.manifest()["resumes"][:resumes]:
             for key, value in resume["changes"].items():
                 assign(values, key, value)
         return values

@@ -11,6 +11,7 @@ import time
 import psutil
 import pytest
 
+from manyhead.records.checkpoints import Checkpoints
 from tests.support.cli import ROOT, SMALL, finish, is_gone, manyhead, running, start, wait_until
 from tests.support.faults import Switches, Watched
 
@@ -61,6 +62,21 @@ def test_the_cause_is_named_and_the_count_of_restarts_starts_again_after_progres
         finish(launcher, 128 + signal.SIGTERM)
     assert [row["step"] for row in run.rows()] == list(range(1, run.checkpoints()[-1] + 1))
     assert_all_end(processes)
+
+
+@pytest.mark.slow
+def test_a_restart_never_resets_the_optimizer_unasked(tmp_path):
+    with running(tmp_path, *ENDLESS, "checkpoint.every=5", "checkpoint.save_optimizer=false") as (launcher, run):
+        run = Watched(run.folder, launcher)
+        run.wait_for_progress(1)
+        run.worker(1).kill()
+        assert "holds weights only" in finish(launcher, 1).err
+    fresh, afresh = run.checkpoints()[-1], ["checkpoint.load_optimizer=false", "checkpoint.save_optimizer=true"]
+    with running(tmp_path, "resume", run.folder, *afresh) as (run.launcher, _):
+        run.wait_for_progress(2)
+        run.survives(run.worker(1).kill)
+    step = run.checkpoints()[-1]
+    assert Checkpoints(run.folder / "checkpoints").progress(step).updates == step - fresh
 
 
 @pytest.mark.slow

@@ -16,7 +16,6 @@ from manyhead.conf.frozen import from_values, is_within
 from manyhead.conf.schema import BUILTIN, HUB_DATASET, Config, Data, known
 from manyhead.records.drift import Drift
 from manyhead.records.fingerprints import fingerprint
-from manyhead.records.history import values_at
 from manyhead.records.run_folder import RunFolder
 from manyhead.trainers.data.cache import build_once
 from manyhead.trainers.data.prepared import PreparedData
@@ -159,7 +158,7 @@ class Search:
 
     def _restored_copy(self) -> Data:
         """The copies under their old paths, inside a new root, where folders, globs and prefixes find them again."""
-        data = from_values(values_at(self.parent, 0)).data
+        data = from_values(self.parent.values(resumes=0)).data
         copies = {Path(file): self.parent.inputs / copy for file, copy in self.manifest["data_copies"].items()}
         cache = Path(known(self.original.data.cache_dir))
 

@@ -22,7 +22,7 @@ from manyhead.launchers.fleet import Fleet
 from manyhead.launchers.supervisor import Outcome
 from manyhead.records import drift
 from manyhead.records.drift import Drift
-from manyhead.records.history import Stretch, stretches, values_at
+from manyhead.records.history import Stretch, stretches
 from manyhead.records.run_folder import RunFolder
 
 NOT_HERE = {
@@ -142,7 +142,7 @@ class Replay:
 
     def _schedule_follows(self, length: int) -> bool:
         """Another length makes another schedule, as in a new run, unless the schedule had a length of its own."""
-        first = values_at(self.parent, 0)
+        first = self.parent.values(resumes=0)
         was_derived = first["optim"]["schedule_steps"] == first["train"]["steps"]
         is_new = length != self.latest["train"]["steps"]
         return was_derived and is_new and not self.command_line.gives("optim.schedule_steps")
