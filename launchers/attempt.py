@@ -57,7 +57,7 @@ class Attempt:
                 self._supervise()
         finally:
             self._halt()
-        self.journal.take_metrics()
+        self.journal.take_metrics(is_last=True)
         if self.is_done or not (failures := self._losses() + self.failures):
             return None
         return first_cause(failures)
@@ -120,7 +120,7 @@ class Attempt:
         self.watch.tick()
         if self.requests.first and time.monotonic() - self._asked_to_stop > 0.5:  # again, for workers that were late
             if not self._asked_to_stop and self.status.workers:
-                log.warning("Saving a checkpoint at the end of this step. Press Ctrl-C again to stop at once.")
+                log.warning("%s Press Ctrl-C again to stop at once.", self.journal.work.stop_notice)
             self._asked_to_stop = time.monotonic()
             self._tell_all("stop")
         if not self.failures and (hang := self.watch.hang()):

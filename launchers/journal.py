@@ -40,9 +40,10 @@ class Journal:
         if time.monotonic() - self._written > STATUS_SECONDS:
             self.write()
 
-    def take_metrics(self) -> None:
-        for row in self.metrics.new_rows() if self.tracking else ():
-            self.status.step = row["step"]
+    def take_metrics(self, is_last: bool = False) -> None:
+        for row in self.work.new_rows(self.metrics, is_last) if self.tracking else ():
+            self.status.step, attempt = row["step"], self.status.attempts[-1]
+            attempt["from_step"] = min(attempt["from_step"], max(row["step"] - 1, 0))  # a script decides that itself
             self._kept_seconds += row.get("step_time") or 0
             self.work.show(row)
             assert self.tracking

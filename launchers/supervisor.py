@@ -111,7 +111,10 @@ class Supervisor:
         if not self.is_complete:
             return self._stop()
         exit_code = self.work.conclude(time.monotonic() - self.started)
-        self.status.end_attempt("failed" if exit_code else "finished")
+        if exit_code:
+            self.status.fail(self.work.shortfall)
+        else:
+            self.status.end_attempt("finished")
         return exit_code
 
     def _stop(self) -> int:
@@ -137,7 +140,8 @@ class Supervisor:
     def _reason_to_give_up(self, failure: Failure) -> str | None:
         if failure.is_final:
             return "A restart would end the same way."
-        if self.previous and self.previous[1] == self.status.step and failure.repeats(self.previous[0]):
+        previous = self.previous if self.work.step_tells_the_place() else None
+        if previous and previous[1] == self.status.step and failure.repeats(previous[0]):
             return "The same error has come twice at the same step, so it is not tried again."
         if self.restarts >= self.cluster.max_restarts and not self.requests.first:
             return f"The restarts of cluster.max_restarts={self.cluster.max_restarts} are used up."

@@ -1,17 +1,20 @@
 """What the supervisor must know about the job that it keeps alive."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from manyhead.launchers.failures import Failure
 from manyhead.launchers.fleet import Team
-from manyhead.records.metrics import Row
+from manyhead.records.metrics import Metrics, Row
 from manyhead.records.run_folder import RunFolder
 
 
 class Work(ABC):
     entry_point: str  # a module with `preload(run)` and `main(run, pulse)`
+    stop_notice = "Saving a checkpoint at the end of this step."
+    shortfall = "The work is complete, with failures."  # the cause on record where `conclude` returns no 0
 
     def __init__(self, run: RunFolder) -> None:
         self.run = run
@@ -42,6 +45,14 @@ class Work(ABC):
     def inputs(self) -> list[str]:
         """The files that every node must be able to read."""
         return []
+
+    def new_rows(self, metrics: Metrics, is_last: bool) -> Iterator[Row]:
+        """Called all along, and a last time when the workers have ended. Usually they write the rows themselves."""
+        return metrics.new_rows()
+
+    def step_tells_the_place(self) -> bool:
+        """Whether two failures at one step are at the same place in the work."""
+        return True
 
     def show(self, row: Row) -> None:  # noqa: B027
         """A new row of metrics."""
