@@ -1,7 +1,7 @@
 """Checks across keys. Each yields every problem that it finds, with the fix."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import product
 from pathlib import Path
 
@@ -30,13 +30,28 @@ def config_problems(cfg: Config, command_line: Layer) -> Iterator[str]:
         yield from layout_problems(cfg)
     yield from _batch(cfg)
     yield from deepspeed_problems(cfg)
-    if cfg.rehearse and cfg.rehearse_on == "cpu" and cfg.world_size > MOST_PROCESSES:
+
+
+def launch_problems(cfg: Config, command_line: Layer) -> Iterator[str]:
+    """Those of any task."""
+    cluster, wandb = cfg.cluster, cfg.tracker.kind == "wandb"
+    requirements = [
+        (["rehearse_on"], cfg.rehearse, "without rehearse=true"),
+        (["tracker.mode", "tracker.entity", "tracker.project", "tracker.name"], wandb, "without tracker=wandb"),
+        (["cluster.hostfile", "cluster.hosts", "cluster.ssh"], cluster.lists_hosts, "without cluster=hostfile"),
+        (["cluster.ssh_options"], cluster.lists_hosts and cluster.ssh, "without cluster=hostfile over ssh"),
+        (["cluster.slurm"], cluster.kind == "slurm", "without cluster=slurm"),
+        (["cluster.interface", "cluster.rendezvous", "cluster.min_nodes"], cluster.nodes != 1, "on one node"),
+        (["cluster.group", "cluster.groups"], False, "when given, since it follows from cluster.group_size"),
+    ]
+    yield from _names(cfg)
+    yield from _unmet(requirements, command_line)
+    if cfg.rehearse and cfg.rehearse_on == "cpu" and (cluster.nodes or 1) * (cluster.devices or 1) > MOST_PROCESSES:
         yield f"A rehearsal runs at most {MOST_PROCESSES} processes. Lower cluster.devices, or add rehearse_on=devices."
 
 
 def input_settings_problems(cfg: Config, command_line: Layer) -> Iterator[str]:
-    """Those that do not depend on the devices."""
-    yield from _names(cfg)
+    """Those of training that do not depend on the devices."""
     yield from _model(cfg)
     yield from _training(cfg)
     yield from _without_effect(cfg, command_line)
@@ -63,7 +78,7 @@ def _model(cfg: Config) -> Iterator[str]:
             "This recipe continues from trained weights. Give model.pretrained=<folder or Hub id>, "
             "or model.from_scratch=true for random ones, or rehearse=true to try it in miniature."
         )
-    elif not model.pretrained and "model_type" not in model.config:
+    elif not (model.pretrained or model.family) and "model_type" not in model.config:
         yield "There is no model. Give model.pretrained, or model.config with its model_type."
     if model.lora and cfg.parallelism.fewest_devices > cfg.parallelism.replicas:
         yield "model.lora works with data parallelism alone. Set parallelism.tp, .pp, .cp and .ep to 1."
@@ -98,13 +113,13 @@ def _batch(cfg: Config) -> Iterator[str]:
 
 def _without_effect(cfg: Config, command_line: Layer) -> Iterator[str]:
     """A recipe may hold settings that an override leaves idle, but what a person types must take effect."""
-    model, train, wandb = cfg.model, cfg.train, cfg.tracker.kind == "wandb"
-    cluster = cfg.cluster
+    model, train = cfg.model, cfg.train
     warms_up = model.indexer.stage == "dense"  # only the indexer learns
     held_out = cfg.data.eval_path or (cfg.data.split and cfg.data.split[1])
     requirements = [
-        (["rehearse_on"], cfg.rehearse, "without rehearse=true"),
         (["model.config"], not model.pretrained, "beside model.pretrained; change its fields under model.overrides"),
+        (["model.config.model_type", "model.overrides.model_type"], not model.family, "beside model.family"),
+        (["data.path"], not cfg.data.source, "beside data.source"),
         (["model.overrides", "model.revision"], model.pretrained, "without model.pretrained"),
         (["model.init"], model.from_scratch or not model.pretrained, "on pretrained weights"),
         (["model.indexer.weight"], model.indexer.stage, "without model.indexer.stage"),
@@ -116,14 +131,12 @@ def _without_effect(cfg: Config, command_line: Layer) -> Iterator[str]:
         (["optim.decay_fraction"], cfg.optim.schedule == "wsd", "without optim.schedule=wsd"),
         (["export.dtype", "export.shard_gib", "export.merge_lora"], cfg.export.enabled, "with export.enabled=false"),
         (["export.merge_lora"], model.lora or not cfg.export.merge_lora, "without model.lora"),
-        (["tracker.mode", "tracker.entity", "tracker.project", "tracker.name"], wandb, "without tracker=wandb"),
-        (["cluster.hostfile", "cluster.hosts", "cluster.ssh"], cluster.lists_hosts, "without cluster=hostfile"),
-        (["cluster.ssh_options"], cluster.lists_hosts and cluster.ssh, "without cluster=hostfile over ssh"),
-        (["cluster.slurm"], cluster.kind == "slurm", "without cluster=slurm"),
-        (["cluster.interface", "cluster.rendezvous", "cluster.min_nodes"], cluster.nodes != 1, "on one node"),
-        (["cluster.group", "cluster.groups"], False, "when given, since it follows from cluster.group_size"),
     ]
     for section, (name, ours) in product(("config", "overrides"), UNREAD_FIELDS.items()):
         requirements.append(([f"model.{section}.{name}"], not getattr(model, section).get(name), f"here; see {ours}"))
+    return _unmet(requirements, command_line)
+
+
+def _unmet(requirements: Sequence[tuple[list[str], object, str]], command_line: Layer) -> Iterator[str]:
     for keys, met, reason in requirements:
         yield from (f"{key} has no effect {reason}." for key in keys if not met and command_line.gives(key))

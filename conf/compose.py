@@ -7,7 +7,7 @@ twice, once for the recipe and once for the named options alone, and the layers 
 import tempfile
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from manyhead.conf.allocation import find_allocation
 from manyhead.conf.errors import Refusal, did_you_mean
 from manyhead.conf.frozen import Values, assign, leaves, lookup, read_values, remove
 from manyhead.conf.hydra_app import PRIMARY, Loader
-from manyhead.conf.interpolation import resolve
+from manyhead.conf.interpolation import escaped, references, resolve
 from manyhead.conf.layers import GROUPS, Layer, supersede_inherited
 from manyhead.conf.rehearsal import miniature_layer, move_to_cpu
 from manyhead.conf.schema import Config
@@ -35,6 +35,7 @@ class Composition:
     problems: dict[str, str]  # by key
     command_line: Layer
     choices: dict[str, str | None]
+    references: dict[str, set[str]] = field(default_factory=dict)  # the keys that each key interpolated
 
 
 class Composer:
@@ -69,8 +70,8 @@ class Composer:
         }
         values = deepcopy(frozen)
         for key, value in list(leaves(values)):
-            if isinstance(value, str) and "${" in value:  # it has been resolved once
-                assign(values, key, value.replace("${", r"\${"))
+            if "${" in str(value):  # it has been resolved once
+                assign(values, key, escaped(value))
         command_line.apply(values, self._options(command_line.picks))
         return self._finish(values, command_line, command_line.picks, problems)
 
@@ -106,12 +107,13 @@ class Composer:
     ) -> Composition:
         _promote_variables(values, command_line)
         _find_group(values)
+        interpolated = references(values)
         problems |= resolve(values)
         problems |= _drop_secrets(values)
         if values.get("rehearse") is True and values.get("rehearse_on") != "devices":
             move_to_cpu(values)
         cfg, mistakes = read_values(values)
-        return Composition(cfg, mistakes | problems, command_line, choices)
+        return Composition(cfg, mistakes | problems, command_line, choices, interpolated)
 
     def _for_hydra(self, overrides: list[str], run_mode: RunMode) -> DictConfig:
         """What Hydra's sweeper, completion and --info see: the same layers, unchecked, with its own node."""

@@ -28,8 +28,6 @@ _KEYS_OF = {
         *("pad", "layer", "pooling", "normalize"),
     ),
 }
-_DATA_KEYS = ("data.path", "data.columns", "data.cache_dir", "data.max_row_mib")
-_TRAINING_SECTIONS = ("model.", "data.", "train.", "optim.", "checkpoint.", "export.", "parallelism.", "kernels")
 
 
 @dataclass
@@ -136,9 +134,6 @@ def _encoder_problems(name: str, encoder: Encoder, features: Features, command_l
 
 
 def _without_effect(features: Features, command_line: "Layer") -> Iterator[str]:
-    for key in filter(command_line.gives, command_line.changes):
-        if key.startswith(_TRAINING_SECTIONS) and not key.startswith(_DATA_KEYS):
-            yield f"{key} has no effect on feature extraction. Its settings are under `features`."
     idle = []
     if not features.reads("video"):
         idle += [f"features.{name}" for name in ("root", "sizes", "lengths", "start", "compare", "seed")]

@@ -10,6 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from manyhead.conf.errors import Refusal, did_you_mean
 from manyhead.conf.schema import Config, Lora, Model
+from manyhead.conf.script import Script
 
 Values = dict[str, Any]
 
@@ -103,7 +104,10 @@ def _key_of(values: Values, location: tuple[int | str, ...]) -> str:
 def _explain(key: str, mistake: Mapping[str, Any], value: Any) -> str:
     if mistake["type"] in _UNKNOWN_KEY:
         typed = next(iter(dict(leaves({key: value}))))
-        keys = [name for name, _ in leaves(to_values(Config(model=Model(lora=Lora()))))] + ["recipe", "sweep"]
+        keys = [name for name, _ in leaves(to_values(Config(model=Model(lora=Lora()), script=Script())))] + [
+            "recipe",
+            "sweep",
+        ]
         keys += {name.rpartition(".")[0] for name in keys}
         homonyms = [name for name in keys if name.endswith("." + typed.rpartition(".")[2])]
         hint = did_you_mean(typed, homonyms or keys, closeness=0 if homonyms else 0.6)

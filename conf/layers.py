@@ -23,7 +23,10 @@ GROUPS = {
 # Setting the key on the left resets what earlier layers gave the keys on the right, which would defeat it.
 SUPERSEDES = {
     "model.pretrained": ("model.config", "model.tokenizer", "model.revision", "model.from_scratch"),
-    "data.path": ("data.weights",),
+    "data.path": ("data.weights", "data.source"),
+    "data.source._target_": ("data.path", "data.weights"),
+    "script.path": ("script.module",),
+    "script.module": ("script.path",),
     "data.eval_path": ("data.split",),
     "data.split": ("data.eval_path",),
     "cluster.hostfile": ("cluster.hosts",),
@@ -32,7 +35,10 @@ SUPERSEDES = {
 }
 
 DEFAULTS = to_values(Config())
-OPEN_SECTIONS = ("env.", "hardware.env.", "network.env.", "model.config.", "model.overrides.", "data.columns.")
+OPEN_SECTIONS = (
+    *("env.", "hardware.env.", "network.env.", "model.config.", "model.overrides.", "data.columns."),
+    *("task.", "callbacks.", "script.vars.", "script.metrics."),
+)
 REMOVED = object()  # the value of `~key`
 
 

@@ -14,6 +14,7 @@ from manyhead.conf.fields import Names
 from manyhead.conf.frozen import is_within
 from manyhead.conf.layers import GROUPS, REMOVED, Layer
 from manyhead.conf.schema import Config
+from manyhead.conf.script import Script
 from manyhead.conf.secrets import is_secret_key, refusal_of_secret, secrets_in
 
 # Hydra's own settings that still have an effect here.
@@ -29,8 +30,9 @@ def _keys_of_type(section: Any, *types: Any, prefix: str = "") -> Iterable[str]:
             yield prefix + field.name
 
 
-TEXT_KEYS = set(_keys_of_type(Config, str, str | None))
-NAMES_KEYS = set(_keys_of_type(Config, Names))
+TEXT_KEYS = {*_keys_of_type(Config, str, str | None), *_keys_of_type(Script, str | None, prefix="script.")}
+NAMES_KEYS = {*_keys_of_type(Config, Names), "script.include"}
+_ITEM = re.compile(r"""\s*('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")\s*|(?:\$\{(?:[^{}]|\{[^{}]*\})*\}|[^\[\],])+""")
 
 
 def quoted(arguments: Iterable[str], sweeping: bool = False) -> list[str]:
@@ -49,6 +51,11 @@ def quoted(arguments: Iterable[str], sweeping: bool = False) -> list[str]:
             overrides.append(key + equals + _quoted_value(name, value, sweeping) if equals else key)
     refuse_any(problems)
     return overrides
+
+
+def as_script_args(words: Iterable[str]) -> str:
+    """The override for what follows `--`."""
+    return f"script.args=[{','.join(map(_quote, words))}]"
 
 
 def parse(override: str) -> Override:
@@ -85,7 +92,13 @@ def _is_for_hydra(name: str) -> bool:
 
 
 def _quoted_value(name: str, value: str, sweeping: bool) -> str:
-    if value == "null" or value.startswith(("'", '"')) or (sweeping and re.match(r"[a-z]+\(.*\)$", value)):
+    if value == "null" or value.startswith(("'", '"')):
+        return value
+    if name == "script.args" and value.startswith("[") and value.endswith("]"):  # 1e-3 and 007 stay as they are
+        return _ITEM.sub(lambda item: item[1] or _quote(item[0].strip()), value)
+    if is_within(name, "script.args", "script.metrics"):
+        return _quote(value)
+    if sweeping and re.match(r"[a-z]+\(.*\)$", value):
         return value
     is_text = name in TEXT_KEYS or (is_within(name, "hardware.env", "network.env", "env") and not name.endswith("env"))
 

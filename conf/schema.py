@@ -6,7 +6,7 @@ A default of None that is marked "derived" is filled in before the config is fro
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import Field
+from pydantic import Discriminator, Field, Tag
 
 from manyhead.conf.cluster import Cluster
 from manyhead.conf.features import Features
@@ -23,12 +23,19 @@ from manyhead.conf.fields import (
     Variables,
 )
 from manyhead.conf.layout import Parallelism
+from manyhead.conf.plug_ins import PlugIn
+from manyhead.conf.script import Script
 from manyhead.conf.search import Search
 
 T = TypeVar("T")
 
 BUILTIN = "builtin:"  # builtin:text and builtin:sft are data; builtin:bytes is a tokenizer
 HUB_DATASET = "hf:"
+
+Task = Annotated[
+    Annotated[Literal["train", "script", "features"], Tag("built in")] | Annotated[PlugIn, Tag("plug-in")],
+    Discriminator(lambda task: "plug-in" if isinstance(task, dict) else "built in"),
+]
 
 
 @dataclass
@@ -82,6 +89,7 @@ class Mtp(Section):
 @dataclass
 class Model(Section):
     config: dict[str, Any] = field(default_factory=dict)  # model_type and that transformers config's fields
+    family: PlugIn | None = None  # a causal model class of your own
     pretrained: str | None = None  # a Hub id or folder; replaces `config`
     revision: str | None = None  # of a Hub model; derived
     overrides: dict[str, Any] = field(default_factory=dict)  # fields to change in the pretrained model's config
@@ -98,6 +106,7 @@ class Model(Section):
 @dataclass
 class Data(Section):
     path: Names = field(default_factory=list)  # files, folders, globs, .bin/.idx prefixes or hf:NAME[:CONFIG][:SPLIT]
+    source: PlugIn | None = None  # yields rows; `path` is then derived
     weights: list[Positive] | None = None  # one for each entry of `path`: its share of the samples
     eval_path: Names = field(default_factory=list)
     split: Annotated[list[NonNegative], Field(min_length=2, max_length=3)] | None = None  # train, evaluation, unused
@@ -175,6 +184,7 @@ class Tracker(Section):
 
 @dataclass
 class Config(Section):
+    task: Task = "train"
     experiment: str = "experiment"
     output_root: str = "outputs"
     run_name: str | None = None  # a label for people; the folder is always v<N>
@@ -195,8 +205,14 @@ class Config(Section):
     export: Export = field(default_factory=Export)
     tracker: Tracker = field(default_factory=Tracker)
     search: Search = field(default_factory=Search)
+    callbacks: dict[str, PlugIn | None] = field(default_factory=dict)  # null drops one
     features: Features | None = None
+    script: Script | None = None
     env: Variables = field(default_factory=dict)
+
+    @property
+    def task_name(self) -> str:
+        return self.task if isinstance(self.task, str) else "own"
 
     @property
     def world_size(self) -> int:

@@ -15,6 +15,7 @@ from manyhead.trainers.data.prepared import PreparedData
 from manyhead.trainers.data.tokenizer import Tokenizer, load_tokenizer, tokenizer_fingerprint
 from manyhead.trainers.models.config import completed, pretrained_fields
 from manyhead.trainers.models.folder import fetch, weight_files
+from manyhead.trainers.plug_ins import write_rows
 from manyhead.trainers.vocabulary import generation_settings, reconcile, with_defaults
 
 
@@ -48,6 +49,7 @@ def prepare_model(cfg: Config) -> ModelFiles:
 
 def prepare_samples(cfg: Config, tokenizer: Tokenizer | None) -> PreparedData:
     """Derives `train.steps` from `train.epochs`, in place. The last step is filled from the next epoch."""
+    write_rows(cfg)
     data = prepare_data(cfg, tokenizer, text_fields(cfg)["vocab_size"])
     if not cfg.train.steps:
         cfg.train.steps = math.ceil(Fraction(str(cfg.train.epochs)) * data.train_samples / cfg.train.global_batch)

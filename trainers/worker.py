@@ -21,12 +21,13 @@ from manyhead.trainers.data.prepared import PreparedData
 from manyhead.trainers.data.samples import EvalSamples, TrainSamples
 from manyhead.trainers.engines import engine_class
 from manyhead.trainers.kernels.choice import choose_kernels
-from manyhead.trainers.loop import build_trainer
+from manyhead.trainers.loop import Trainer, build_trainer
 from manyhead.trainers.models.build import build_model
 from manyhead.trainers.models.config import transformers_config
 from manyhead.trainers.models.export import export_model
 from manyhead.trainers.planning.anatomy import Anatomy
 from manyhead.trainers.planning.disk import disk
+from manyhead.trainers.plug_ins import Callbacks, register_family, use_code
 from manyhead.trainers.schedule import learning_rate
 from manyhead.trainers.vitals import collective_counts
 from manyhead.trainers.world import World, join_world
@@ -38,7 +39,8 @@ def preload(run: RunFolder) -> None:
     """Imports, in the agent, what every worker would otherwise import for itself."""
     cfg = run.config()
     engine_class(cfg)
-    MODEL_FOR_CAUSAL_LM_MAPPING[type(transformers_config(cfg.model.config))]
+    if not cfg.model.family:  # importing a person's module may start a device, which a fork cannot use
+        MODEL_FOR_CAUSAL_LM_MAPPING[type(transformers_config(cfg.model.config))]
 
 
 def main(run: RunFolder, pulse: Pulse) -> None:
@@ -50,25 +52,36 @@ def main(run: RunFolder, pulse: Pulse) -> None:
 
     with join_world(cfg) as world:
         pulse.collectives = collective_counts
+        use_code(run.code)
+        register_family(cfg)
+        callbacks = Callbacks(cfg, run.path)
         _introduce(cfg)
         if world.rank == 0 and not (run.checkpoints.latest() or Status.read(run).failures):
             _check_disk(cfg, run.checkpoints.root)
         choose_kernels(cfg, world, run)
 
-        def record(row: Row) -> None:
-            log.debug("%s", row)
-            if world.rank == 0:
-                run.metrics.append(row)
-
         trainer = build_trainer(
             cfg, world, TrainSamples(cfg, data), EvalSamples(cfg, data), run.checkpoints, pretrained
         )
-        trainer.run(record, pulse)
+        _train(trainer, run, callbacks, pulse)
         finished = trainer.progress.step == cfg.train.steps
         del trainer
         if finished and cfg.export.enabled:
             with pulse.during("exporting"):
                 _export(cfg, run, world)
+
+
+def _train(trainer: Trainer, run: RunFolder, callbacks: Callbacks, pulse: Pulse) -> None:
+    def record(row: Row) -> None:
+        callbacks.tell("on_step", trainer, row)
+        log.debug("%s", row)
+        if trainer.world.rank == 0:
+            run.metrics.append(row)
+
+    callbacks.tell("on_start", trainer)
+    trainer.run(record, pulse)
+    with pulse.during("in a callback"):
+        callbacks.tell("on_end", trainer)
 
 
 def _introduce(cfg: Config) -> None:

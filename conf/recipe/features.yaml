@@ -1,5 +1,6 @@
 # @package _global_
 # Clips and their captions through HunyuanVideo's frozen encoders. Give data.path=<manifest>.
+task: features
 features:
   pretrained: hunyuanvideo-community/HunyuanVideo
   num_workers: 16

@@ -1,5 +1,6 @@
 # @package _global_
 # One vector for each text. Give data.path=<file>, and features.pretrained for any other `transformers` encoder.
+task: features
 features:
   pretrained: sentence-transformers/all-MiniLM-L6-v2
   batch_size: 32

@@ -12,8 +12,10 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, command: str, description: str | None, add_help: bool = True) -> None:
         name = f"{command_name()} {command}".strip()
         super().__init__(name, description=description, allow_abbrev=False, add_help=add_help)
+        self.takes_overrides = False
 
     def add_overrides(self) -> None:
+        self.takes_overrides = True
         self.add_argument(
             "overrides", nargs="*", default=[], metavar="KEY=VALUE", help="a setting, or a group's option"
         )
@@ -22,7 +24,14 @@ class Parser(argparse.ArgumentParser):
         )
 
     def read(self, argv: list[str]) -> argparse.Namespace:
-        """Flags may stand between overrides."""
+        """Flags may stand between overrides. What follows `--` is a script's arguments."""
+        if self.takes_overrides and "--" in argv:
+            from manyhead.conf.overrides import as_script_args  # the commands that only look need no Hydra
+
+            argv, words = argv[: argv.index("--")], argv[argv.index("--") + 1 :]
+            if any(word.lstrip("+").startswith("script.args=") for word in argv):
+                raise Refusal("script.args and `--` both give the script's arguments. Keep one.")
+            argv = [*argv, as_script_args(words)]
         arguments, unknown = self.parse_known_intermixed_args(argv)
         if unknown:
             name = unknown[0].partition("=")[0]

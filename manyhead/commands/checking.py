@@ -2,22 +2,22 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from manyhead.conf.checks import config_problems, input_settings_problems, looks_like_path
+from manyhead.commands.tasks import task_of
+from manyhead.conf.checks import config_problems, launch_problems, looks_like_path
 from manyhead.conf.compose import Composition
 from manyhead.conf.errors import Refusal, refuse_any
-from manyhead.conf.layout_checks import default_micro_batch, layout_problems, packs_by_default
-from manyhead.conf.rehearsal import widen_for_devices
+from manyhead.conf.layout_checks import default_micro_batch, packs_by_default
 from manyhead.conf.schema import BUILTIN, HUB_DATASET, Config
+from manyhead.conf.tasks import task_problems
 from manyhead.launchers.environment import adopt
 from manyhead.launchers.handover import slurm_problems
 from manyhead.launchers.machine import fit_to_machine
 from manyhead.launchers.placement import Placement, place
 from manyhead.launchers.sizing import a_node, size_cluster
 from manyhead.trainers.data.files import expand
-from manyhead.trainers.data.settings import problems_with_settings
 
 
 def check(composition: Composition, is_new: bool = True) -> None:
@@ -25,18 +25,14 @@ def check(composition: Composition, is_new: bool = True) -> None:
     cfg = composition.cfg
     placement, problems = place_on_cluster(composition, is_new)
     problems = fit_to_machine(cfg, a_node(cfg, placement)) + problems
-    if is_new:
-        widen_for_devices(cfg, composition.command_line)
-    problems += config_problems(cfg, composition.command_line)
-    if not cfg.model.config and problems == list(layout_problems(cfg)):
-        problems = []  # `derive` finds them again, and by then knows the pretrained model well enough to advise
-    refuse_with(composition, problems)
+    problems += settings_problems(composition)
+    refuse_with(composition, task_of(cfg).fit(composition, problems, is_new))
 
 
 def place_on_cluster(composition: Composition, is_new: bool = True) -> tuple[Placement, list[str]]:
     """The problems so far are returned, or refused at once where the next step would contact another host."""
     cfg = composition.cfg
-    problems = [*slurm_problems(cfg), *(input_problems(cfg) if is_new else ())]
+    problems = [*slurm_problems(cfg), *(task_of(cfg).input_problems(cfg) if is_new else ())]
     try:
         placement = place(cfg.cluster)
     except Refusal as refusal:
@@ -45,8 +41,16 @@ def place_on_cluster(composition: Composition, is_new: bool = True) -> tuple[Pla
         problems += size_cluster(cfg, placement)
         if placement.way not in ("ssh", "srun"):
             return placement, problems
-    refuse_with(composition, [*problems, *input_settings_problems(cfg, composition.command_line)])
+    refuse_with(composition, [*problems, *settings_problems(composition)])
     return placement, []
+
+
+def settings_problems(composition: Composition) -> Iterator[str]:
+    """Those that depend on no file and no device."""
+    cfg, command_line = composition.cfg, composition.command_line
+    yield from launch_problems(cfg, command_line)
+    yield from task_problems(cfg, command_line, composition.references)
+    yield from task_of(cfg).settings_problems(composition)
 
 
 def refuse_with(composition: Composition, problems: list[str]) -> None:
@@ -58,12 +62,15 @@ def refuse_with(composition: Composition, problems: list[str]) -> None:
     adopt(composition.cfg)
 
 
-def input_problems(cfg: Config) -> Iterator[str]:
-    for key, name in (("model.pretrained", cfg.model.pretrained), ("model.tokenizer", cfg.model.tokenizer)):
+def missing_models(names: Mapping[str, str | None]) -> Iterator[str]:
+    """`names` are by their keys, here and below."""
+    for key, name in names.items():
         if name and looks_like_path(name) and not Path(name).expanduser().exists():
             yield f"{key}={name} does not exist. Give a folder or a Hub id."
-    yield from problems_with_settings(cfg.data)
-    for key, entries in (("data.path", cfg.data.path), ("data.eval_path", cfg.data.eval_path)):
+
+
+def missing_data(paths: Mapping[str, list[str]]) -> Iterator[str]:
+    for key, entries in paths.items():
         for entry in entries:
             try:
                 expand(entry)
@@ -71,12 +78,14 @@ def input_problems(cfg: Config) -> Iterator[str]:
                 yield f"{key}: {refusal}"
 
 
+def anchored(path: str | Path) -> str:
+    is_a_name = str(path).startswith((BUILTIN, HUB_DATASET))
+    return str(path) if is_a_name else os.path.abspath(Path(path).expanduser())  # noqa: PTH100
+
+
 def _anchor_paths(cfg: Config) -> None:
     """A frozen config means the same from every working folder."""
-
-    def anchored(path: str) -> str:
-        return path if path.startswith((BUILTIN, HUB_DATASET)) else os.path.abspath(Path(path).expanduser())  # noqa: PTH100
-
+    task_of(cfg).anchor_paths(cfg)
     model, data = cfg.model, cfg.data
     cfg.output_root = anchored(cfg.output_root)
     data.path, data.eval_path = ([anchored(entry) for entry in entries] for entries in (data.path, data.eval_path))

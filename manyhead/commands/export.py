@@ -7,9 +7,12 @@ from typing import get_args
 
 from manyhead.commands import folders
 from manyhead.commands.arguments import Parser
+from manyhead.commands.plugging import plug_in
+from manyhead.commands.tasks import require_training
 from manyhead.conf.errors import Refusal
 from manyhead.conf.fields import Precision
 from manyhead.launchers.console import say
+from manyhead.records.own_code import recorded_in
 from manyhead.records.run_folder import RunFolder
 
 
@@ -23,7 +26,8 @@ def main(argv: list[str]) -> int:
     arguments = parser.read(argv)
 
     run = RunFolder.open(arguments.folder)
-    cfg, step = run.config(), run.checkpoints.choose(arguments.step)
+    require_training(cfg := run.config(), "export", "Its results are where it wrote them.")
+    step = run.checkpoints.choose(arguments.step)
     if not step:
         raise Refusal(f"{run.path} has no checkpoint yet. Resume the run first.")
     if arguments.merge_lora and not cfg.model.lora:
@@ -35,6 +39,7 @@ def main(argv: list[str]) -> int:
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise Refusal(f"{out} already exists. Remove it, or choose another --out.")
 
+    plug_in(cfg, recorded_in(run.code))
     from manyhead.trainers.checkpointer import SavedWeights
     from manyhead.trainers.models.export import export_model
 

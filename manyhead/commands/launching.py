@@ -4,6 +4,7 @@ import logging
 import signal
 from collections.abc import Callable, Mapping, Sequence
 
+from manyhead.commands.tasks import task_of
 from manyhead.conf.errors import Refusal
 from manyhead.conf.schema import Config
 from manyhead.launchers.fleet import Fleet
@@ -12,7 +13,6 @@ from manyhead.launchers.meeting import Guest
 from manyhead.launchers.placement import place
 from manyhead.launchers.signals import Stopped, calling_on_signals
 from manyhead.launchers.supervisor import Outcome, Supervisor
-from manyhead.launchers.training import Training
 from manyhead.launchers.work import Work
 from manyhead.records.lock import Lock
 from manyhead.records.run_folder import RunFolder
@@ -59,4 +59,4 @@ def start(run: RunFolder, fleet: Fleet, lock: Lock, recorded: Mapping[str, str] 
 
 
 def work_of(run: RunFolder) -> Work:
-    return Training(run)
+    return task_of(run.config()).work(run)

@@ -12,8 +12,10 @@ import torch
 from omegaconf import OmegaConf
 
 from manyhead.commands.arguments import Parser
-from manyhead.commands.checking import input_problems, refuse_with
-from manyhead.conf.checks import config_problems, input_settings_problems
+from manyhead.commands.checking import refuse_with, settings_problems
+from manyhead.commands.plugging import plug_in, plug_in_code, plug_in_problems
+from manyhead.commands.tasks import require_training, task_of
+from manyhead.conf.checks import config_problems
 from manyhead.conf.cluster import Cluster
 from manyhead.conf.compose import Composer, Composition
 from manyhead.conf.errors import Refusal, refuse_any
@@ -66,7 +68,9 @@ class Planner:
 
     def plan(self) -> Plan:
         cfg = self.cfg
+        require_training(cfg, "plan", "`--cfg job` shows its settings, and `doctor` checks its hosts.")
         self._refuse_bad_settings()
+        plug_in(cfg, plug_in_code(cfg))
         self._size_cluster()
         scripts, cfg.hardware.scripts = cfg.hardware.scripts, []  # a plan runs nothing
         refused_here = [*fit_to_machine(cfg), *missing_scripts(scripts)]
@@ -96,11 +100,11 @@ class Planner:
 
     def _refuse_bad_settings(self) -> None:
         """A lack of weights is no fault of the settings."""
-        cfg, command_line = self.cfg, self.composition.command_line
-        problems = list(input_settings_problems(cfg, command_line))
+        cfg = self.cfg
+        problems = list(settings_problems(self.composition))
         if not cfg.model.pretrained and cfg.model.from_scratch is False:
             cfg.model.from_scratch = True
-        faults = list(input_settings_problems(cfg, command_line))
+        faults = [*settings_problems(self.composition), *plug_in_problems(cfg)]
         sweeps = ["`plan` is for one run. Leave the sweep out."] if self.composition.choices["sweep"] else []
         refuse_with(self.composition, faults + sweeps)
         self.needed += [problem for problem in problems if problem not in faults]
@@ -160,7 +164,7 @@ class Planner:
         return model["config"]
 
     def _sample(self, tokenizer: Tokenizer | None, model: Anatomy) -> str | None:
-        self.needed += (missing := list(input_problems(self.cfg)))
+        self.needed += (missing := list(task_of(self.cfg).input_problems(self.cfg)))
         try:
             sample = peek(self.cfg, tokenizer, model.vocabulary) if self.cfg.data.path else None
         except (Refusal, OSError) as error:

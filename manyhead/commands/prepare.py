@@ -1,12 +1,14 @@
 """Downloads and tokenises what a run with these overrides needs, so that its nodes need no internet."""
 
 from manyhead.commands.arguments import Parser
-from manyhead.commands.checking import input_problems, refuse_with
-from manyhead.commands.job import describe
-from manyhead.conf.checks import input_settings_problems
+from manyhead.commands.checking import refuse_with, settings_problems
+from manyhead.commands.plugging import plug_in, plug_in_code
+from manyhead.commands.tasks import require_training, task_of
+from manyhead.commands.tasks.features import prepared_for
+from manyhead.commands.tasks.train import describe
 from manyhead.conf.compose import Composer
 from manyhead.conf.overrides import quoted
-from manyhead.conf.schema import known
+from manyhead.conf.schema import Config, known
 from manyhead.launchers.console import say
 
 
@@ -16,9 +18,21 @@ def main(argv: list[str]) -> int:
     arguments = parser.read(argv)
     composition = Composer(arguments.config_dir).compose(quoted(arguments.overrides))
     cfg = composition.cfg
+    if cfg.task_name != "features":
+        require_training(cfg, "prepare", "manyhead downloads nothing for it, so start it as it is.")
     # Devices and layout are not checked: this often runs on a login node.
-    refuse_with(composition, [*input_settings_problems(cfg, composition.command_line), *input_problems(cfg)])
+    refuse_with(composition, [*settings_problems(composition), *task_of(cfg).input_problems(cfg)])
+    if cfg.task_name == "features":
+        for note in prepared_for(cfg).notes:
+            say(note)
+    else:
+        _prepare_training(cfg)
+    say(known(cfg.data.cache_dir))
+    return 0
 
+
+def _prepare_training(cfg: Config) -> None:
+    plug_in(cfg, plug_in_code(cfg))
     from manyhead.trainers.models.build import build_model
     from manyhead.trainers.models.pretrained import PretrainedWeights
     from manyhead.trainers.prepare import prepare_model, prepare_samples, weights_fingerprint
@@ -30,5 +44,3 @@ def main(argv: list[str]) -> int:
         PretrainedWeights(files.weights, cfg.model.config)
     describe(cfg, prepare_samples(cfg, files.tokenizer))
     weights_fingerprint(cfg, files.weights)
-    say(known(cfg.data.cache_dir))
-    return 0

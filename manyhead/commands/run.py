@@ -33,6 +33,7 @@ EXAMPLES = {
     "plan hardware=ascend recipe=dsv32": "see whether it fits, before booking a cluster",
     "model.pretrained=HuggingFaceTB/SmolLM2-135M data.path=book.txt": "fine-tune on your own text",
     "-m optim.lr=1e-3,3e-4 optim.warmup=0.02,0.2": "sweep",
+    "recipe=script cluster.devices=2 -- train.py --lr 1e-3": "run a script of your own",
     "recipe=skywork_sft --cfg job": "see every key",
     "resume outputs/quickstart/v1 train.steps=300": "train on",
 }
@@ -86,6 +87,8 @@ def main(argv: list[str]) -> int:
 def _with_context(refusal: Refusal, composition: Composition, arguments: argparse.Namespace) -> Refusal:
     """A valid config of a cluster's recipe that cannot start here: say what it is, and what can be done here."""
     cfg, layout = composition.cfg, composition.cfg.parallelism
+    if cfg.task_name != "train":
+        return refusal
     if composition.problems or cfg.rehearse or not (cfg.made_for or composition.choices["hardware"] not in LAPTOP):
         return refusal
     if not cfg.cluster.devices:  # the hosts are at fault

@@ -10,6 +10,7 @@ from manyhead.commands.arguments import Parser
 from manyhead.commands.checking import check
 from manyhead.commands.job import Job
 from manyhead.commands.launching import together
+from manyhead.commands.tasks import require_training
 from manyhead.conf.compose import Composer
 from manyhead.conf.errors import refuse_any
 from manyhead.conf.frozen import lookup, to_values
@@ -36,6 +37,7 @@ def main(argv: list[str]) -> int:
     composer = Composer(arguments.config_dir)
     composition = composer.compose(quoted(arguments.overrides))
     cfg, command_line = composition.cfg, composition.command_line
+    require_training(cfg, "verify", "It has no layout to compare. `reproduce` repeats a run of it.")
 
     asked = to_values(cfg)
     _make_comparable(

@@ -93,7 +93,9 @@ def test_deepseek_moe_has_megatrons_rates_and_flops():
     assert flops == pytest.approx(7.4316e15, rel=1e-5)
 
 
-@pytest.mark.parametrize("recipe", [name for name in Composer().options("recipe") if not name.startswith("features")])
+@pytest.mark.parametrize(
+    "recipe", [name for name in Composer().options("recipe") if not name.startswith(("features", "script"))]
+)
 def test_every_recipe_has_a_miniature_that_passes_the_checks(recipe):
     composition = Composer().compose([f"recipe={recipe}", "hardware=a100_ib", "rehearse=true"])
     check(composition)

@@ -7,7 +7,7 @@ from manyhead.conf.schema import Data
 
 def problems_with_settings(data: Data) -> Iterator[str]:
     """Those that show without opening a file."""
-    if not data.path:
+    if not (data.path or data.source):
         yield "There is no data. Set data.path to a file, folder, glob, list or .bin/.idx prefix."
     if data.weights is not None and len(data.weights) != len(data.path):
         yield f"data.weights has {len(data.weights)} numbers for {len(data.path)} entries of data.path. Give one each."

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from transformers import CONFIG_MAPPING, AutoConfig
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from manyhead.conf.errors import Refusal, did_you_mean, refuse_any
@@ -53,7 +54,8 @@ def completed(base: dict[str, Any], changes: dict[str, Any], key: str) -> dict[s
     `changes` are a person's, given under `key`. transformers would accept a misspelt one, and ignore it.
     """
     model_type = changes.get("model_type", base.get("model_type"))
-    if not isinstance(model_type, str) or model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    is_plug_in = isinstance(model_type, str) and model_type in CONFIG_MAPPING and model_type not in CONFIG_MAPPING_NAMES
+    if not is_plug_in and (not isinstance(model_type, str) or model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
         hint = did_you_mean(str(model_type), MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
         raise Refusal(f"model_type {model_type!r} is no causal language model of transformers.{hint or ' Try llama.'}")
 

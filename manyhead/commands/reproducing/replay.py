@@ -8,10 +8,11 @@ from typing import Any
 
 from manyhead.commands.amending import amend, complete, recorded_environment, with_copies
 from manyhead.commands.checking import check, template_file
-from manyhead.commands.continuing import Resume
 from manyhead.commands.job import Job, copies_of, launch_record
+from manyhead.commands.plugging import plug_in, plug_in_code
 from manyhead.commands.reproducing.code import Code
 from manyhead.commands.reproducing.inputs import Inputs, Search
+from manyhead.commands.tasks.train import TrainingJob, TrainingResume
 from manyhead.conf.compose import Composer, Composition
 from manyhead.conf.errors import Refusal, refuse_any
 from manyhead.conf.frozen import Values, from_values, to_values
@@ -23,6 +24,7 @@ from manyhead.launchers.supervisor import Outcome
 from manyhead.records import drift
 from manyhead.records.drift import Drift
 from manyhead.records.history import Stretch, stretches
+from manyhead.records.own_code import recorded_in
 from manyhead.records.run_folder import RunFolder
 
 NOT_HERE = {
@@ -72,6 +74,8 @@ class Replay:
         first, *later = stretches(self.parent, limit or taken)
         self.legs = [leg := self._leg(first)]
         leg.cfg.checkpoint.load_optimizer = True
+        self.own_code = recorded_in(self.parent.code) if code else plug_in_code(leg.cfg)
+        plug_in(leg.cfg, self.own_code)
         self.inputs = Search(self.parent, leg.composition, leg.before).run()
 
         has_length = self.command_line.gives("train.steps") or self.command_line.gives("train.epochs")
@@ -114,9 +118,9 @@ class Replay:
             if outcome.exit_code or outcome.signal:
                 break
             with outcome.run.locked() as lock:
-                overrides, inputs = leg.stretch.launch["overrides"], self.inputs
-                resume = Resume(leg.stretch.start, overrides, leg.cfg, inputs.data, inputs.files.weights, leg.recorded)
-                outcome = resume.launch(outcome.run, fleet, lock)
+                run, inputs = outcome.run, self.inputs
+                resume = TrainingResume.of(run, leg.stretch.start, leg.cfg, inputs.data, inputs.files.weights)
+                outcome = resume.launch(run, fleet, lock, leg.stretch.launch["overrides"], leg.recorded)
         return outcome
 
     def _leg(self, stretch: Stretch) -> Leg:
@@ -155,7 +159,7 @@ class Replay:
     def _job(self) -> Job:
         composition, inputs = self.legs[0].composition, self.inputs
         composition.choices = self.manifest["choices"] | composition.choices
-        copies = copies_of(self.composer, composition.cfg)
+        copies = copies_of(self.composer, composition.cfg, self.own_code)
         if self.code:
             copies = {name: contents for name, contents in copies.items() if name.parts[0] != "code"}
             copies |= {"code" / name: contents for name, contents in self.code.items()}
@@ -164,7 +168,7 @@ class Replay:
             copies = {file.relative_to(self.parent.path): file.read_bytes() for file in files} | copies
         is_elsewhere = self.command_line.gives("output_root") or self.command_line.gives("experiment")
         home = None if is_elsewhere else self.parent.path.parent
-        return Job(composition, inputs.files, inputs.data, inputs.fingerprints, copies, home)
+        return TrainingJob(composition, inputs.fingerprints, copies, home, files=inputs.files, data=inputs.data)
 
     def _notes(self) -> dict[str, Any]:
         notes: dict[str, Any] = {"parent": str(self.parent.path), "parent_id": self.manifest["id"]}

@@ -6,9 +6,9 @@ from pathlib import Path
 import av
 import numpy as np
 
+from manyhead.commands.checking import settings_problems
 from manyhead.conf.compose import Composer
 from manyhead.conf.errors import refuse_any
-from manyhead.conf.features import features_problems
 from manyhead.conf.frozen import to_values
 from manyhead.trainers.features.extract import extract
 from manyhead.trainers.features.index import begin, write_index
@@ -30,7 +30,7 @@ def checked(folder, *overrides):
     picks = [override for override in overrides if override.startswith(("recipe=", "rehearse="))]
     others = [override for override in overrides if override not in picks]
     composition = COMPOSER.amend(recipe_values(*picks), [f"output_root={folder}/outputs", *others])
-    refuse_any([*composition.problems.values(), *features_problems(composition.cfg, composition.command_line)])
+    refuse_any([*composition.problems.values(), *settings_problems(composition)])
     return composition.cfg
 
 

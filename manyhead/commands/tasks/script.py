@@ -1,0 +1,138 @@
+"""`task=script`: any program that torchrun could start."""
+
+import logging
+import re
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from manyhead.commands.checking import anchored
+from manyhead.commands.continuing import Resume
+from manyhead.commands.job import Job, copies_of
+from manyhead.commands.plugging import can_be_imported, import_roots
+from manyhead.commands.tasks.own import OwnTask
+from manyhead.conf.compose import Composer, Composition
+from manyhead.conf.schema import Config, known
+from manyhead.conf.script import RUN_DIR, Script, script_of, script_problems, take_program_from_args
+from manyhead.conf.secrets import is_secret, secrets_in
+from manyhead.launchers.fleet import Fleet
+from manyhead.launchers.program import ScriptProgram
+from manyhead.records.fingerprints import digest
+from manyhead.records.own_code import collect
+from manyhead.records.provenance import SMALL_BYTES
+from manyhead.records.provenance import digest as digest_of_files
+from manyhead.records.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+COPIED = {".json", ".jsonl", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".txt", ".csv", ".tsv", ".py", ".jinja"}
+_HOLDS_A_SECRET = re.compile(
+    r"(?i)((api|private|access|wandb)_?key|(hub|hf|auth|access)_token|password|secret)\W{1,4}\w{8}"
+)
+
+
+class ScriptTask(OwnTask):
+    work = ScriptProgram
+    fixed = ("script.path", "script.module", "script.include")
+
+    def settings_problems(self, composition: Composition) -> Iterator[str]:
+        cfg = composition.cfg
+        script = cfg.script = cfg.script or Script()
+        take_program_from_args(script)
+        yield from super().settings_problems(composition)
+        yield from script_problems(script)
+
+    def input_problems(self, cfg: Config) -> Iterator[str]:
+        script = cfg.script = cfg.script or Script()
+        take_program_from_args(script)
+        folder = Path(anchored(script.cwd or "."))
+        if script.path and not (file := folder / Path(script.path).expanduser()).is_file():
+            yield f"script.path={script.path}: there is no file {file}. For a module, give script.module."
+        if script.module and not can_be_imported(script.module, import_roots(cfg, folder)):
+            yield f"script.module={script.module} is not installed, in {folder}, or on PYTHONPATH. Check its name."
+
+    def fit(self, composition: Composition, problems: list[str], is_new: bool) -> list[str]:
+        cfg, script = composition.cfg, script_of(composition.cfg)
+        if not -cfg.world_size <= (script.metrics_rank or 0) < cfg.world_size:
+            problems.append(f"script.metrics_rank={script.metrics_rank}, but the last rank is {cfg.world_size - 1}.")
+        if script.cwd and not Path(script.cwd).expanduser().is_dir():
+            problems.append(f"The script's working folder {script.cwd} is missing. Give script.cwd=FOLDER.")
+        return problems
+
+    def anchor_paths(self, cfg: Config) -> None:
+        if script := cfg.script:
+            folder = script.cwd = anchored(script.cwd or ".")
+            script.path = script.path and anchored(Path(folder, Path(script.path).expanduser()))
+
+    def own_code(self, cfg: Config) -> dict[Path, bytes]:
+        script = script_of(cfg)
+        folder, modules = Path(known(script.cwd)), [script.module, f"{script.module}.__main__"] if script.module else []
+        program = Path(script.path).resolve() if script.path else None  # as Python follows a link to find its modules
+        roots = [
+            *([program.parent] if program else []),
+            *(root.resolve() for root in import_roots(cfg, folder, modules)),
+        ]
+        include = [str(folder.resolve() / Path(entry).expanduser()) for entry in script.include]
+        return collect(roots, modules, program, include, leave_out=Path(cfg.output_root).resolve())
+
+    def prepare(self, composer: Composer, composition: Composition, own_code: dict[Path, bytes]) -> Job:
+        named, copies = named_files(script_of(composition.cfg))
+        fingerprints = {f"file {name}": file["digest"] for name, file in named.items()}
+        prepared = {"files": [script_of(composition.cfg).cwd], "named": named}
+        return Job(composition, prepared, fingerprints, copies_of(composer, composition.cfg, own_code) | copies)
+
+    def files_to_read(self, prepared: dict[str, Any]) -> list[str]:
+        return prepared["files"]
+
+    def introduce(self, run: RunFolder, title: str) -> None:
+        script = script_of(run.config())
+        words = [word.replace(RUN_DIR, str(run.path)) for word in script.args]
+        log.info(
+            "Running %s, in %s:\n  %s",
+            title,
+            script.cwd,
+            shlex.join([*["-m"] * bool(script.module), script.name, *words]),
+        )
+
+    def resume(self, run: RunFolder, composition: Composition, fleet: Fleet, step: int | None) -> Resume:
+        resume, script = super().resume(run, composition, fleet, step), script_of(composition.cfg)
+        today = named_files(script)[0]
+        for name, then in resume.prepared["named"].items():
+            if name in today and today[name]["digest"] != then["digest"]:
+                copy = f" The original is {run.path / then['copy']}." if then["copy"] else ""
+                log.warning("%s has changed since the run started, and the script reads it as it is now.%s", name, copy)
+        resume.prepared["files"] = [script.cwd]
+        return resume
+
+
+def named_files(script: Script) -> tuple[dict[str, dict[str, Any]], dict[Path, bytes]]:
+    """A record of each file that an argument names, by its name as written. And copies, by their place in the run."""
+    named: dict[str, dict[str, Any]] = {}
+    copies: dict[Path, bytes] = {}
+    for flag, word in zip(["", *script.args], script.args, strict=False):
+        flag, name = word.split("=", 1) if "=" in word else (flag, word)
+        try:
+            if name in named or not (file := Path(known(script.cwd), name)).is_file():
+                continue
+            if (stat := file.stat()).st_size > SMALL_BYTES:
+                named[name] = {"digest": digest([stat.st_size, stat.st_mtime_ns]), "copy": None}
+                continue
+            contents = file.read_bytes()
+        except (OSError, ValueError):  # too long for a name, or the script's own affair
+            continue
+        named[name] = {"digest": digest_of_files({Path(): contents}), "copy": None}
+        has_room = sum(map(len, copies.values())) + len(contents) <= SMALL_BYTES
+        if file.suffix.lower() in COPIED and has_room and not _may_be_secret(flag, file, contents):
+            copies[place := Path("inputs", "script", str(len(copies) + 1), file.name)] = contents
+            named[name]["copy"] = str(place)
+    return named, copies
+
+
+def _may_be_secret(flag: str, file: Path, contents: bytes) -> bool:
+    names = (re.sub(r"_(file|path)$", "", name.replace("-", "_")).removesuffix("s") for name in (flag, file.stem))
+    text = contents.replace(b"\0", b"").decode(errors="replace")  # also where it is UTF-16
+    return bool(any(map(is_secret, names)) or secrets_in(text) or _HOLDS_A_SECRET.search(text))
+
+
+TASK = ScriptTask()

@@ -1,0 +1,1 @@
+"""Runs a person's own program as the child of a worker."""
