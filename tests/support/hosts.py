@@ -76,6 +76,7 @@ class Hosts(contextlib.ExitStack):
         self.callback(subprocess.run, ["umount", "--lazy", self.disk])
         for host in ADDRESSES:
             self._boot(host)
+        self.callback(self._power_off)
         self._start_sshd()
         return self
 
@@ -124,6 +125,13 @@ class Hosts(contextlib.ExitStack):
                 if Path(f"/proc/{process.pid}/ns/net").readlink() in ours:
                     yield process
 
+    def _power_off(self):
+        """Slurm's steps are no one's children, but all that runs in these namespaces was started here."""
+        holders = {holder.pid for holder in self.holders.values()}
+        for process in (process for process in self._processes() if process.pid not in holders):
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
     def _boot(self, host):
         # As on Debian, a host's own name means loopback there.
         lines = [f"{'127.0.1.1' if name == host != 'login' else address} {name}" for name, address in ADDRESSES.items()]
@@ -157,16 +165,8 @@ class Hosts(contextlib.ExitStack):
     def _daemon(self, host, *command):
         with (self.root / f"{host}_{Path(command[0]).name}.log").open("w") as log:
             process = subprocess.Popen(self.on(host, *command), env=self.env, stdout=log, stderr=log)
-        self.callback(_end_with_children, process)
-
-
-def _end_with_children(process):
-    with contextlib.suppress(psutil.Error):
-        for child in psutil.Process(process.pid).children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                child.kill()
-    process.kill()
-    process.wait()
+        self.callback(process.wait)
+        self.callback(process.kill)
 
 
 def _is_python(process):
