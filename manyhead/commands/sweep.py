@@ -135,6 +135,8 @@ class Session:
             read_yaml_from_copy(composer, sweep)
             return self._run_batch(composer, batch, first)
 
+        if not request.is_grid:
+            proposals.make_room_for_optuna()
         proposals.propose(composer, overrides, run_batch)
         self.sweep.is_planned = True
 
@@ -149,6 +151,7 @@ class Session:
             self._run(sweep.jobs)
             return
         composer = first_composer(sweep)
+        proposals.make_room_for_optuna()
         with contextlib.chdir(sweep.working_folder if Path(sweep.working_folder).is_dir() else "."):
             proposals.propose(composer, sweep.overrides, lambda batch, first: self._run_batch(composer, batch, first))
         sweep.is_planned = True

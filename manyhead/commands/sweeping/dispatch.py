@@ -16,6 +16,7 @@ from manyhead.commands.sweeping.halving import Goals
 from manyhead.commands.sweeping.scoring import has_reached, score
 from manyhead.commands.sweeping.summary import label
 from manyhead.conf.errors import Refusal
+from manyhead.conf.plug_ins import TARGET, plug_ins_of
 from manyhead.launchers.channel import Message
 from manyhead.launchers.console import PLAIN_SECONDS
 from manyhead.launchers.handover import request_stop
@@ -121,7 +122,9 @@ class Dispatcher:
         if placement.way == "join" and self.relay:
             doors = [self.relay.door(placement.hosts.index(host)) for host in seat.hosts]
             where |= {"doors": doors, "silence": self.relay.reception.silence}
-        return where | {"lines": [cfg.cluster.ssh_options, cfg.cluster.hang_timeout], "output_root": cfg.output_root}
+        imports = [plug_in[TARGET] for plug_in in plug_ins_of(cfg).values()]
+        lasting = [cfg.cluster.ssh_options, cfg.cluster.hang_timeout, imports]  # a lane keeps its first job's
+        return where | {"lasting": lasting, "output_root": cfg.output_root}
 
     def _lane(self, where: dict[str, Any]) -> Lane:
         if warm := next((turn for turn in self.idle if turn.where == where and turn.lane.is_alive), None):

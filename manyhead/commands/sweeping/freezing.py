@@ -1,5 +1,7 @@
 """A job is written into the sweep's folder before any starts, and is later made again from there alone."""
 
+import logging
+from collections.abc import Mapping
 from copy import deepcopy
 from pathlib import Path
 
@@ -18,8 +20,10 @@ from manyhead.records.files import read_json, write_files, write_json, write_tex
 from manyhead.records.run_folder import FORMAT_VERSION
 from manyhead.records.sweep_folder import Entry, SweepFolder
 
-HOSTFILE = Path("inputs", "hostfile")
-OF_THE_SWEEP = (Path("config.yaml"), Path("job.json"))
+log = logging.getLogger(__name__)
+
+OF_THE_SWEEP = ("config.yaml", "job.json")
+IN_PLACE = ("inputs/hostfile", "inputs/script")  # a job reads the originals, so its copies must be of today's
 
 
 def freeze(sweep: SweepFolder, entry: Entry, job: Job) -> None:
@@ -31,10 +35,11 @@ def freeze(sweep: SweepFolder, entry: Entry, job: Job) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     write_files(folder, {name: contents for name, contents in job.copies.items() if name not in source})
     write_text(folder / "config.yaml", to_yaml(cfg))
+    variables, of_the_config = in_force(cfg, environment(cfg)), {"OMP_NUM_THREADS", *cfg.env}
     facts = {
         "choices": job.composition.choices,
         "fingerprints": job.fingerprints,
-        "environment": in_force(cfg, environment(cfg)),
+        "environment": {name: value for name, value in variables.items() if name not in of_the_config},
     }
     write_json(folder / "job.json", {"format_version": FORMAT_VERSION, **facts})
 
@@ -63,17 +68,28 @@ def thaw(sweep: SweepFolder, entry: Entry, composer: Composer) -> tuple[Job, dic
     facts = read_json(folder / "job.json")
     composition = Composition(config_with_copies(sweep, entry), {}, Layer(), facts["choices"])
     adopt(composition.cfg)
-    job = Job.prepare(composer, composition)
-    if changed := [name for name, then in facts["fingerprints"].items() if job.fingerprints.get(name) != then]:
-        raise Refusal(
-            f"The {' and '.join(changed)} changed after the sweep had started, so this job would not compare with "
-            "the others. Put the original back, and resume the sweep."
-        )
+    job = Job.prepare(composer, composition, own_code=_read(folder / "code"))
+    _compare(facts["fingerprints"], job.fingerprints, composition.cfg)
     composition.cfg = from_values(frozen_values(sweep, entry))
-    hostfile = {name: contents for name, contents in job.copies.items() if name == HOSTFILE}  # today's hosts
-    own = {name: contents for name, contents in _read(folder).items() if name not in (*OF_THE_SWEEP, HOSTFILE)}
-    job.copies = {"code" / name: contents for name, contents in _read(sweep.code).items()} | own | hostfile
+    source = {"code" / name: contents for name, contents in _read(sweep.code).items()}
+    own = {name: contents for name, contents in _read(folder).items() if not _is_under(name, *OF_THE_SWEEP, *IN_PLACE)}
+    job.copies = source | own | {name: contents for name, contents in job.copies.items() if _is_under(name, *IN_PLACE)}
     return job, facts["environment"]
+
+
+def _compare(then: Mapping[str, str | None], now: Mapping[str, str | None], cfg: Config) -> None:
+    changed = " and ".join(name for name in then if now.get(name) != then[name])
+    if changed and cfg.task_name == "script":  # an argument may name a file that the jobs write
+        log.warning("The %s changed after the sweep had started, and the script reads what is there now.", changed)
+    elif changed:
+        raise Refusal(
+            f"The {changed} changed after the sweep had started, so this job would not compare with the others. "
+            "Put the original back, and resume the sweep."
+        )
+
+
+def _is_under(name: Path, *places: str) -> bool:
+    return any(map(name.is_relative_to, places))
 
 
 def _read(folder: Path) -> dict[Path, bytes]:

@@ -54,6 +54,12 @@ def propose(composer: Composer, overrides: list[str], run_batch: Callable[[Batch
         raise Refusal(f"Cannot sweep: {error}") from error
 
 
+def make_room_for_optuna() -> None:
+    """The command hides torch behind a None, over which SciPy trips when Optuna imports it."""
+    if sys.modules.get("torch", ...) is None:
+        del sys.modules["torch"]
+
+
 def prepare_all(composer: Composer, batch: Batch, search: Search, meeting: Placement) -> list[Job]:
     """One bad combination refuses them all, and the quick checks of all come before any download."""
     if not batch:
@@ -70,8 +76,6 @@ def prepare_all(composer: Composer, batch: Batch, search: Search, meeting: Place
     jobs: list[Job] = []
     _for_each(batch, compositions, lambda composition: jobs.append(Job.prepare(composer, composition)))
     if search.halving:
-        if not all(training_steps(composition.cfg) for composition in compositions):
-            raise Refusal("search.halving stops and continues training, and these jobs do other work. Remove it.")
         warn_of_warm_ups(search, [composition.cfg for composition in compositions])
     return jobs
 
@@ -138,5 +142,7 @@ def _problems_in_a_sweep(cfg: Config, search: Search, meeting: Placement) -> Ite
         )
     if (placement := place(cfg.cluster)).way == "join" and placement != meeting:
         yield "Where the command is started on every node, the list of nodes cannot be swept. Give one cluster."
-    if search.halving and not cfg.checkpoint.save_optimizer:
+    if search.halving and cfg.task_name != "train":
+        yield "search.halving is for manyhead's own training, which it can stop at any step and continue. Remove it."
+    elif search.halving and not cfg.checkpoint.save_optimizer:
         yield "search.halving continues jobs from their checkpoints. Give checkpoint.save_optimizer=true."

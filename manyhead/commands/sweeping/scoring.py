@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 def training_steps(cfg: Config) -> int | None:
-    return None if cfg.features else cfg.train.steps
+    return cfg.train.steps if cfg.task_name == "train" else None
 
 
 def has_reached(run: RunFolder, step: int | None) -> bool:
