@@ -1,8 +1,8 @@
 """A person's own program, as the supervisor sees it. Where it continues after a restart, only its next row tells."""
 
-import json
 import logging
 import math
+import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,6 +28,7 @@ class OneRowAStep:
     def __init__(self, metrics: Metrics, discarded: Path) -> None:
         self.metrics, self.discarded = metrics, discarded
         self.last: Row = {}
+        self.last_offset = 0
         self._rewind(math.inf)  # drops a torn row
 
     def add(self, figures: Row) -> Row:
@@ -35,10 +36,9 @@ class OneRowAStep:
             self._rewind(figures["step"])
         if self.last and figures["step"] == self.last["step"]:
             figures = self.last | figures
-            with self.metrics.path.open("rb+") as file:
-                file.truncate(file.seek(0, 2) - len(json.dumps(self.last)) - 1)
+            os.truncate(self.metrics.path, self.last_offset)
+        self.last, self.last_offset = figures, self.metrics.path.stat().st_size
         self.metrics.append(figures)
-        self.last = figures
         return figures
 
     def _rewind(self, step: Any) -> None:
@@ -47,7 +47,9 @@ class OneRowAStep:
         self.metrics.rewind(step, self.discarded)
         if earlier:
             self.discarded.write_bytes(earlier + (self.discarded.read_bytes() if self.discarded.exists() else b""))
-        self.last = next(reversed(self.metrics.rows()), {})
+        reader, self.last, end = Metrics(self.metrics.path), {}, 0
+        for row in reader.new_rows():
+            self.last, self.last_offset, end = row, end, reader.offset
 
 
 class Program(Work):

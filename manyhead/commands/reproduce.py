@@ -9,14 +9,13 @@ from manyhead.commands import folders
 from manyhead.commands.arguments import Parser
 from manyhead.commands.reproducing.code import changed_since, code_of, make_it_run
 from manyhead.conf.compose import Composer
-from manyhead.conf.errors import Refusal
+from manyhead.conf.frozen import lookup
 from manyhead.conf.overrides import quoted, split
 from manyhead.launchers.console import say
 from manyhead.launchers.fleet import Fleet
 from manyhead.records import drift
-from manyhead.records.metrics import Row
+from manyhead.records.own_code import OwnCode
 from manyhead.records.run_folder import RunFolder
-from manyhead.records.status import Status
 
 
 def main(argv: list[str]) -> int:
@@ -33,19 +32,24 @@ def main(argv: list[str]) -> int:
         make_it_run(code, argv, output_root / ".cache")
 
     # Imported only now, so that a half-made edit to today's trainers cannot stand in the way of the folder's.
+    if any(lookup(parent.values(), key) for key in ("model.family", "data.source")):
+        from manyhead.trainers.plug_ins import allow_torch
+
+        allow_torch()
     from manyhead.commands.launching import together
     from manyhead.commands.reproducing.conclusion import conclude
-    from manyhead.commands.reproducing.replay import Replay
+    from manyhead.commands.reproducing.repeats import replay_for
 
-    rows = _rows_to_match(parent, arguments.steps)
-    replay = Replay(parent, Composer(arguments.config_dir), arguments.overrides, output_root)
-    replay.prepare(len(rows), arguments.steps, None if arguments.current_code else code)
-    drifted = [*drift.of_code(changed_since(code), arguments.current_code), *replay.drift()]
+    replay = replay_for(parent)(parent, Composer(arguments.config_dir), arguments.overrides, output_root)
+    replay.plan(arguments.steps, None if arguments.current_code else code)
+    own = OwnCode.read(parent.code)
+    changed = [*(own.changed_since() if own else ()), *changed_since(code)]
+    drifted = [*drift.of_code(changed, arguments.current_code), *replay.drift()]
 
     def lead(fleet: Fleet) -> int:
         say(f"Reproducing {parent.path} {replay.extent()}. Since it ran:\n{drift.listed(drifted, drift.KINDS)}")
         outcome = replay.launch(fleet)
-        exit_code = conclude(replay, rows, outcome, drifted)
+        exit_code = conclude(replay, outcome, drifted)
         say(str(outcome.run.path))
         return exit_code
 
@@ -58,18 +62,3 @@ def _output_root(parent: RunFolder, overrides: list[str]) -> Path:
         return Path(given).expanduser().absolute()
     home = parent.path.parent
     return home.parent if home.name == parent.values().get("experiment") else home
-
-
-def _rows_to_match(parent: RunFolder, asked: int | None) -> list[Row]:
-    try:
-        rows = parent.metrics.rows()
-    except (OSError, ValueError) as error:
-        raise Refusal(f"Cannot read {parent.metrics.path}: {error}. Restore it from a copy of the run.") from error
-    if not (taken := len(rows)):
-        raise Refusal(f"{parent.path} has taken no step, so there is nothing to compare. Use `resume` to run it.")
-    status = Status.read(parent)
-    if rows[-1].get("step", taken) != taken or (status.state == "finished" and status.step > taken):
-        raise Refusal(f"{parent.metrics.path} lacks some of the run's steps. Restore it from a copy of the run.")
-    if asked is not None and not 1 <= asked <= taken:
-        raise Refusal(f"--steps {asked}: the run took {taken}. Give a number from 1 to {taken}.")
-    return rows

@@ -26,6 +26,7 @@ _KEYS = {
         *("experiment", "output_root", "run_name", "run_id", "made_for", "hardware", "network", "cluster", "env"),
         *("checkpoint", "export", "tracker", "train.steps", "train.epochs", "data.cache_dir", "data.workers"),
         *("data.path", "data.eval_path", "data.template", "model.pretrained", "model.revision", "model.tokenizer"),
+        *("features.num_workers", "features.item_timeout", "script.path", "script.include"),
     ),
 }
 _COMPUTING = re.compile(r"python$|torch|transformers|deepspeed|peft|numpy|triton|nvidia|cuda|mkl|flash", re.IGNORECASE)

@@ -88,6 +88,10 @@ class Findings:
             detail = f"differs by {distance:.2g} of its size" if math.isfinite(distance) else "has no match"
             self._note(Difference(step, name, distance, detail), "weights")
 
+    def note_absence(self, step: int, detail: str) -> None:
+        """Of a whole step or item."""
+        self._note(Difference(step, "it", math.inf, detail), "step")
+
     def _note(self, difference: Difference, group: str) -> None:
         self.largest[group] = max(self.largest.get(group, 0.0), difference.relative)
         self.first = _earlier(self.first, difference)

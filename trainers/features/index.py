@@ -59,17 +59,17 @@ def write_index(prepared: Prepared) -> Written:
         head = {"format_version": FORMAT_VERSION, "remaining": remaining, "manifests": prepared.files}
         head |= {"fingerprints": prepared.fingerprints, "settings": prepared.settings}
         text = f'{json.dumps(head)[:-1]},\n"failed": {_one_a_line(failed)},\n"items": {_one_a_line(done)}}}\n'
-        for path in (_own_index(store, prepared.fingerprints), store.index):
+        for path in (own_index(store, prepared.fingerprints), store.index):
             write_text(path, text)
         store.tidy()
-    return Written(_own_index(store, prepared.fingerprints), failed, remaining)
+    return Written(own_index(store, prepared.fingerprints), failed, remaining)
 
 
 def _one_a_line(entries: list[Entry]) -> str:
     return "[" + ",".join(f"\n{json.dumps(entry, ensure_ascii=False)}" for entry in entries) + "\n]"
 
 
-def _own_index(store: Store, fingerprints: dict[str, str]) -> Path:
+def own_index(store: Store, fingerprints: dict[str, str]) -> Path:
     return store.indexes / f"{digest(fingerprints)[:16]}.json"
 
 
@@ -120,4 +120,4 @@ def _changes(prepared: Prepared, last: Entry | None, store: Store) -> Iterator[s
         yield f"Changed since the last index, so its results do not count: {', '.join(changed)}."
     else:
         yield "The manifest or its clips have changed since the last index. Unchanged items are not encoded again."
-    yield f"The earlier results stay, listed in {_own_index(store, last['fingerprints'])}."
+    yield f"The earlier results stay, listed in {own_index(store, last['fingerprints'])}."

@@ -1,1 +1,1 @@
-"""The parts of `reproduce`. `inputs` and `weights` are those that know about training."""
+"""The parts of `reproduce`. `replay` is for training, and `repeats` for the other tasks."""

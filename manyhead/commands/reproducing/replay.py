@@ -11,6 +11,7 @@ from manyhead.commands.checking import check, template_file
 from manyhead.commands.job import Job, copies_of, launch_record
 from manyhead.commands.plugging import plug_in, plug_in_code
 from manyhead.commands.reproducing.code import Code
+from manyhead.commands.reproducing.conclusion import Judgement, judge_training
 from manyhead.commands.reproducing.inputs import Inputs, Search
 from manyhead.commands.tasks.train import TrainingJob, TrainingResume
 from manyhead.conf.compose import Composer, Composition
@@ -24,14 +25,17 @@ from manyhead.launchers.supervisor import Outcome
 from manyhead.records import drift
 from manyhead.records.drift import Drift
 from manyhead.records.history import Stretch, stretches
+from manyhead.records.metrics import Row
 from manyhead.records.own_code import recorded_in
 from manyhead.records.run_folder import RunFolder
+from manyhead.records.status import Status
 
 NOT_HERE = {
     "checkpoint.load_optimizer": "belongs to `resume`, and is replayed where it was given",
     "cluster.detach": "does not suit `reproduce`, which stays to give the verdict, also once its terminal is closed",
     "rehearse": "would not change the size of a frozen config",
     "rehearse_on": "would not change the size of a frozen config",
+    "task": "is fixed when a run starts",
     "run_id": "has no effect: a reproduction is always a new version",
 }
 
@@ -67,10 +71,11 @@ class Replay:
     def last_step(self) -> int:
         return known(self.legs[-1].cfg.train.steps)
 
-    def prepare(self, taken: int, limit: int | None, code: Code | None) -> None:
+    def plan(self, limit: int | None, code: Code | None) -> None:
         """Refuses all that it can before the first step. `code` is the folder's, or None for today's."""
-        self.taken, self.code = taken, code
-        refuse_any(f"{key} {why}. Remove it." for key, why in NOT_HERE.items() if self.command_line.gives(key))
+        self.rows, self.code = _rows_to_match(self.parent, limit), code
+        self.taken = taken = len(self.rows)
+        self.refuse_misplaced_overrides()
         first, *later = stretches(self.parent, limit or taken)
         self.legs = [leg := self._leg(first)]
         leg.cfg.checkpoint.load_optimizer = True
@@ -95,6 +100,13 @@ class Replay:
         refuse_any(self._optimizer_problems())
         self.job = self._job()
 
+    def refuse_misplaced_overrides(self) -> None:
+        refuse_any(
+            f"{key} {why}. Remove it."
+            for key, why in NOT_HERE.items()
+            if self.command_line.changes.get(key) is not None
+        )
+
     def extent(self) -> str:
         planned, resumes = self.latest["train"]["steps"], len(self.legs) - 1
         extent = f"up to step {self.last_step}"
@@ -105,11 +117,17 @@ class Replay:
         return extent + (f", and replaying {resumes} resume{'s' * (resumes > 1)}" if resumes else "")
 
     def drift(self) -> list[Drift]:
-        found = [item for leg in self.legs for item in _drift_of(leg)]
+        found = self.drift_of_launches()
         template = template_file(self.legs[0].cfg)
         if self.command_line.gives("data.template") and self.inputs.fingerprints != self.manifest["fingerprints"]:
             found.append(Drift("settings", f"data.template is now {template or self.legs[0].cfg.data.template}"))
-        return [*dict.fromkeys(found), *self.inputs.drift]
+        return [*found, *self.inputs.drift]
+
+    def drift_of_launches(self) -> list[Drift]:
+        return list(dict.fromkeys(item for leg in self.legs for item in _drift_of(leg)))
+
+    def judge(self, outcome: Outcome, drifted: list[Drift]) -> Judgement:
+        return judge_training(self, self.rows, outcome, drifted)
 
     def launch(self, fleet: Fleet) -> Outcome:
         first, *later = self.legs
@@ -158,17 +176,22 @@ class Replay:
 
     def _job(self) -> Job:
         composition, inputs = self.legs[0].composition, self.inputs
-        composition.choices = self.manifest["choices"] | composition.choices
         copies = copies_of(self.composer, composition.cfg, self.own_code)
+        job = TrainingJob(composition, inputs.fingerprints, copies, files=inputs.files, data=inputs.data)
+        self.inherit(job, *[self.parent.assets] * inputs.keeps_assets)
+        return job
+
+    def inherit(self, job: Job, *folders: Path) -> None:
+        """Gives the job the original's code, choices and place, and the files of these folders."""
+        job.composition.choices = self.manifest["choices"] | job.composition.choices
         if self.code:
-            copies = {name: contents for name, contents in copies.items() if name.parts[0] != "code"}
-            copies |= {"code" / name: contents for name, contents in self.code.items()}
-        for folder in (self.parent.inputs / "conf", *[self.parent.assets] * inputs.keeps_assets):
+            job.copies = {name: contents for name, contents in job.copies.items() if name.parts[0] != "code"}
+            job.copies |= {"code" / name: contents for name, contents in self.code.items()}
+        for folder in (self.parent.inputs / "conf", *folders):
             files = filter(Path.is_file, folder.rglob("*"))
-            copies = {file.relative_to(self.parent.path): file.read_bytes() for file in files} | copies
+            job.copies = {file.relative_to(self.parent.path): file.read_bytes() for file in files} | job.copies
         is_elsewhere = self.command_line.gives("output_root") or self.command_line.gives("experiment")
-        home = None if is_elsewhere else self.parent.path.parent
-        return TrainingJob(composition, inputs.fingerprints, copies, home, files=inputs.files, data=inputs.data)
+        job.home = None if is_elsewhere else self.parent.path.parent
 
     def _notes(self) -> dict[str, Any]:
         notes: dict[str, Any] = {"parent": str(self.parent.path), "parent_id": self.manifest["id"]}
@@ -179,6 +202,21 @@ class Replay:
                 if first["replaced"]:
                     notes["kernels"] = {name: first[name] for name in ("made_for", "fused", "replaced")}
         return notes
+
+
+def _rows_to_match(parent: RunFolder, asked: int | None) -> list[Row]:
+    try:
+        rows = parent.metrics.rows()
+    except (OSError, ValueError) as error:
+        raise Refusal(f"Cannot read {parent.metrics.path}: {error}. Restore it from a copy of the run.") from error
+    if not (taken := len(rows)):
+        raise Refusal(f"{parent.path} has taken no step, so there is nothing to compare. Use `resume` to run it.")
+    status = Status.read(parent)
+    if rows[-1].get("step", taken) != taken or (status.state == "finished" and status.step > taken):
+        raise Refusal(f"{parent.metrics.path} lacks some of the run's steps. Restore it from a copy of the run.")
+    if asked is not None and not 1 <= asked <= taken:
+        raise Refusal(f"--steps {asked}: the run took {taken}. Give a number from 1 to {taken}.")
+    return rows
 
 
 def _drift_of(leg: Leg) -> Iterator[Drift]:

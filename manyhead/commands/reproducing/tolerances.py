@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from manyhead.conf.features import features_of
 from manyhead.conf.frozen import leaves
 from manyhead.conf.schema import Config
 from manyhead.records.verdict import Tolerance
@@ -15,6 +16,15 @@ MEASURED = {
     (True, True): (6e-2, 5e-1, 5e-1),
 }
 LOADS = ("expert_load_max", "expert_load_min")  # an even share is 1
+
+
+# Neither has been measured. A program's precision is unknown, so it gets the figures of a dense model in 16 bits.
+OF_A_PROGRAM = Tolerance(5e-3, {"step": 0.0, "lr": 1e-12, "grad_norm": 2e-1, "weights": 2e-2})
+
+
+def of_features(*configs: Config) -> Tolerance:
+    is_16_bit = any(encoder.precision != "fp32" for cfg in configs for encoder in features_of(cfg).active.values())
+    return Tolerance(MEASURED[is_16_bit, False][2])
 
 
 def tolerance_for(configs: Sequence[Config]) -> Tolerance:

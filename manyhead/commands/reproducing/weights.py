@@ -1,8 +1,7 @@
 """Compares the weights of two runs, a part of a tensor at a time."""
 
 import math
-import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import count, zip_longest
@@ -12,6 +11,7 @@ from typing import Any, Protocol
 from manyhead.records.run_folder import RunFolder
 from manyhead.records.status import Status
 from manyhead.records.verdict import FLOOR, Findings
+from manyhead.trainers.plug_ins import allow_torch
 
 PART = 2**24  # values that are read at once
 
@@ -38,17 +38,30 @@ def compare_weights(original: RunFolder, repeat: RunFolder, findings: Findings) 
         if not step:
             return None
 
-    if sys.modules.get("torch", True) is None:  # the launcher has hidden it so far
-        del sys.modules["torch"]
+    allow_torch()
     from manyhead.trainers.checkpointer import SavedWeights
 
     with ExitStack() as files:
         theirs, ours = (
-            _Exported(run.model, files) if by_export else SavedWeights(run.checkpoints.whole(step))
+            _Exported(run.model.glob("*.safetensors"), files)
+            if by_export
+            else SavedWeights(run.checkpoints.whole(step))
             for run in (original, repeat)
         )
         findings.compare_tensors(last if by_export else step, distances(theirs, ours))
     return {"step": last, "from": "export"} if by_export else {"step": step, "from": "checkpoint"}
+
+
+def file_distances(original: Path, repeat: Path) -> dict[str, float | None]:
+    """Of two safetensors files. One that is damaged matches nothing."""
+    from safetensors import SafetensorError
+
+    allow_torch()
+    with ExitStack() as files:
+        try:
+            return distances(_Exported([original], files), _Exported([repeat], files))
+        except (SafetensorError, OSError):
+            return {"the file": math.inf}
 
 
 def distances(original: Tensors, repeat: Tensors) -> dict[str, float | None]:
@@ -109,10 +122,10 @@ def _exports_match(original: RunFolder, repeat: RunFolder, step: int) -> bool:
 
 
 class _Exported:
-    def __init__(self, folder: Path, stack: ExitStack) -> None:
+    def __init__(self, paths: Iterable[Path], stack: ExitStack) -> None:
         from safetensors import safe_open
 
-        files: list[Any] = [stack.enter_context(safe_open(file, "pt")) for file in folder.glob("*.safetensors")]
+        files: list[Any] = [stack.enter_context(safe_open(file, "pt")) for file in paths]
         self.files = {name: file for file in files for name in file.keys()}  # noqa: SIM118 (it is no dict)
 
     def names(self) -> list[str]:

@@ -38,14 +38,12 @@ class ScriptTask(OwnTask):
 
     def settings_problems(self, composition: Composition) -> Iterator[str]:
         cfg = composition.cfg
-        script = cfg.script = cfg.script or Script()
-        take_program_from_args(script)
+        script = _with_program(cfg)
         yield from super().settings_problems(composition)
         yield from script_problems(script)
 
     def input_problems(self, cfg: Config) -> Iterator[str]:
-        script = cfg.script = cfg.script or Script()
-        take_program_from_args(script)
+        script = _with_program(cfg)
         folder = Path(anchored(script.cwd or "."))
         if script.path and not (file := folder / Path(script.path).expanduser()).is_file():
             yield f"script.path={script.path}: there is no file {file}. For a module, give script.module."
@@ -104,6 +102,12 @@ class ScriptTask(OwnTask):
                 log.warning("%s has changed since the run started, and the script reads it as it is now.%s", name, copy)
         resume.prepared["files"] = [script.cwd]
         return resume
+
+
+def _with_program(cfg: Config) -> Script:
+    cfg.script = cfg.script or Script()
+    take_program_from_args(cfg.script)
+    return cfg.script
 
 
 def named_files(script: Script) -> tuple[dict[str, dict[str, Any]], dict[Path, bytes]]:
