@@ -10,6 +10,7 @@ from typing import Any
 from manyhead.commands.arguments import Parser
 from manyhead.commands.checking import place_on_cluster, refuse_with
 from manyhead.commands.launching import together
+from manyhead.commands.plugging import plug_in, plug_in_code
 from manyhead.conf.compose import Composer
 from manyhead.conf.errors import Refusal, refuse_any
 from manyhead.conf.frozen import to_yaml
@@ -94,7 +95,10 @@ def _check_disk(cfg: Config, hosts: list[Health], quick: bool) -> None:
 
 
 def _room_for_checkpoints(cfg: Config) -> int | None:
-    """None for a model that has not been downloaded."""
+    """None for a model that has not been downloaded, and for other work than training."""
+    if cfg.task_name != "train":
+        return None
+    plug_in(cfg, plug_in_code(cfg))
     from manyhead.trainers.planning.anatomy import Anatomy
     from manyhead.trainers.planning.disk import disk
     from manyhead.trainers.planning.inputs import complete_model, local_folder
