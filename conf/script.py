@@ -75,6 +75,8 @@ def script_problems(script: Script) -> Iterator[str]:
             "false",
         ):
             yield refusal_of_secret(name)
+    if any(re.search(r"//[^/:@]+:[^/@]+@|hf_[^\W_]{30}", word) for word in script.args):
+        yield refusal_of_secret("An argument with a password or a token")
     for name, pattern in script.metrics.items():
         try:
             if pattern and re.compile(pattern).groups != 1:

@@ -29,7 +29,7 @@ class Imports:
 
     def __init__(self, origin: str | None, copy: str | None) -> None:
         self.origin, self.copy = origin, copy
-        libraries = [*sysconfig.get_paths().values(), *site.getsitepackages(), site.getusersitepackages()]
+        libraries = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
         self.on_record = [Path(folder).resolve() for folder in filter(None, [copy, *libraries])]
         self.noticed = {"manyhead"}
 

@@ -45,7 +45,7 @@ def test_every_problem_is_named():
             *("recipe=script", "script.path=gone.py", "optim.lr=1", "optim.min_lr=0", "script.vars.idle=1"),
             *("parallelism=fsdp", "features.seed=1", "script.metrics.loss=loss", "script.metrics.lr=("),
             *("script.metrics_rank=5", "run_name=${run_dir}", "tracker=none", "tracker.project=p"),
-            *("--", "--hub_token", "abc", "--eos_token", "</s>", "${optim.min_lr}"),
+            *("--", "--hub_token", "abc", "--eos_token", "</s>", "${optim.min_lr}", "--db=s3://me:pw@bucket"),
         )
     starts = [
         *("script.path=gone.py: there is no file", "optim.lr has no effect", "script.vars.idle has no effect"),
@@ -55,7 +55,7 @@ def test_every_problem_is_named():
             "script.metrics.loss=loss needs exactly one",
         ),
         *("script.metrics.lr=( is no regular", "script.metrics_rank=5", "run_name cannot hold"),
-        *("tracker.project has no effect", "--hub_token would put a secret"),
+        *("tracker.project has no effect", "--hub_token would put a secret", "An argument with a password"),
     ]
     problems = refusal.value.problems
     assert [start for start in starts if not any(problem.startswith(start) for problem in problems)] == []
