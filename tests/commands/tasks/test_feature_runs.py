@@ -58,3 +58,13 @@ def test_with_a_corrupt_clip_and_repeated_kills_every_other_item_is_there_once(t
         6,
         5,
     )  # the five before it are the same
+
+
+def test_node_groups_share_the_items_and_the_last_completes_the_index(tmp_path):
+    texts = write_rows(tmp_path / "texts.jsonl", [{"text": f"text {n}"} for n in range(5)])
+    command = ["recipe=features_text", "rehearse=true", "rehearse_on=devices", "hardware=cpu", "tracker=none"]
+    command += [f"data.path={texts}", "features.out=out", "cluster=env", "cluster.group_size=1", "cluster.devices=1"]
+    for group, ids in enumerate((["0", "2", "4"], ["0", "1", "2", "3", "4"])):
+        node = {"RANK": str(group), "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
+        manyhead(tmp_path, *command, env=node)
+        assert [entry["id"] for entry in FeatureSet(tmp_path / "out", partial=not group).entries] == ids
