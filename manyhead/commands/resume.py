@@ -2,7 +2,7 @@
 
 from manyhead.commands import folders
 from manyhead.commands.arguments import Parser
-from manyhead.commands.continuing import amended, continue_run
+from manyhead.commands.continuing import amended, continue_run, has_finished
 from manyhead.commands.launching import together
 from manyhead.commands.sweep import resume_sweep
 from manyhead.conf.compose import Composer
@@ -11,7 +11,6 @@ from manyhead.launchers.console import say
 from manyhead.launchers.fleet import Fleet
 from manyhead.records.finding import is_sweep
 from manyhead.records.run_folder import RunFolder
-from manyhead.records.status import Status
 
 
 def main(argv: list[str]) -> int:
@@ -26,8 +25,8 @@ def main(argv: list[str]) -> int:
             raise Refusal("--step belongs to one run. Name one of the sweep's versions.")
         return resume_sweep(arguments.folder, composer, arguments.overrides)
     run = RunFolder.open(arguments.folder)
-    if _has_finished(run, arguments.overrides, arguments.step):
-        say(f"This run has finished. To train on, add train.steps=N above {run.config().train.steps}.\n{run.path}")
+    if message := has_finished(run, arguments.overrides, arguments.step):
+        say(f"{message}\n{run.path}")
         return 0
 
     def lead(fleet: Fleet) -> int:
@@ -36,8 +35,3 @@ def main(argv: list[str]) -> int:
         return outcome.exit_code
 
     return together(amended(run, composer, arguments.overrides).cfg, lead)
-
-
-def _has_finished(run: RunFolder, overrides: list[str], step: int | None) -> bool:
-    steps = run.config().train.steps
-    return Status.read(run).state == "finished" and not overrides and run.checkpoints.choose(step) == steps

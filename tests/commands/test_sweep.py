@@ -48,10 +48,12 @@ def wait_for(process, condition):
 
 
 def test_a_failed_job_does_not_stop_the_others(tmp_path):
-    arguments = ["optim.lr=1e30,1e-3", "experiment=实验", *JOB, "train.steps=6", ONE_AT_A_TIME]
+    (tmp_path / "inverse.py").write_text("import sys\nprint('loss', 1 / float(sys.argv[1]))\n")
+    script = ["recipe=script", "script.path=inverse.py", "script.metrics.loss='loss (.+)'", "cluster.max_restarts=0"]
+    arguments = [*script, "script.args=[0],[4]", "experiment=实验", "tracker=none", ONE_AT_A_TIME]
     result = manyhead(tmp_path, "-m", *arguments, code=1)
-    assert states(result.run) == ["failed", "finished"]
-    assert "Job 1 of 2 (v1 optim.lr=1e+30) failed: FloatingPointError" in result.err
+    assert [(job["state"], job["objective"]) for job in jobs(result.run)] == [("failed", None), ("finished", 0.25)]
+    assert "Job 1 of 2 (v1 script.args=[0]) failed" in result.err
     assert f"reproduce '{tmp_path}/outputs/实验/v2'" in result.out
     assert yaml.safe_load((tmp_path / "outputs/实验/v2/config.yaml").read_bytes())["experiment"] == "实验"
     assert "The best of 2 jobs is <b>v2</b>" in (result.run.folder / "report.html").read_text()
@@ -131,3 +133,21 @@ def test_halving_finds_the_winner_in_half_the_steps(unbroken, tmp_path):
     for job, run, whole in zip(jobs(sweep), versions(sweep), versions(unbroken[0]), strict=True):
         assert run.curve() == whole.curve()[: len(run.rows())]
         assert run.weights() == whole.weights() if job["state"] == "finished" else not any(run.folder.glob("model*"))
+
+
+@pytest.mark.slow
+def test_a_second_signal_ends_jobs_that_ignore_the_first(tmp_path):
+    (tmp_path / "deaf.py").write_text(
+        "import os, pathlib, signal, time\n"
+        "signal.signal(signal.SIGTERM, lambda *_: pathlib.Path(f'asked_{os.getpid()}').touch())\n"
+        "pathlib.Path(f'ready_{os.getpid()}').touch()\n"
+        "time.sleep(600)\n"
+    )
+    command = ["-m", "recipe=script", "script.path=deaf.py", "tracker=none", "run_name=a,b,c", "search.parallel=2"]
+    assert "manyhead's own training" in manyhead(tmp_path, *command, "search.halving=true", code=2).err
+    process = start(tmp_path, *command)
+    for sign in ("ready", "asked"):
+        processes = wait_for(process, lambda sign=sign: len(list(tmp_path.glob(f"{sign}_*"))) == 2)
+        process.send_signal(signal.SIGINT)
+    assert states(finish(process, 128 + signal.SIGINT).run) == ["stopped", "stopped", "pending"]
+    wait_until(lambda: all(map(is_gone, processes)), 30)

@@ -59,7 +59,7 @@ def ranked(sweep: SweepFolder) -> list[Entry]:
 def table(sweep: SweepFolder) -> list[list[Any]]:
     """With a header."""
     keys = _swept_keys(sweep)
-    rows: list[list[Any]] = [[*COLUMNS, *(key.lstrip("+") for key in keys)]]
+    rows: list[list[Any]] = [[*COLUMNS, *keys]]
     for place, entry in enumerate(ranked(sweep), 1):
         score, settings = entry.latest, _settings(entry)
         job = [place if _is_ranked(entry) else None, entry.number, entry.run and entry.run.path.name, entry.state]
@@ -79,7 +79,7 @@ def _is_ranked(entry: Entry) -> bool:
 
 
 def _settings(entry: Entry) -> dict[str, str]:
-    return dict(override.partition("=")[::2] for override in entry.overrides)
+    return dict(override.lstrip("+").partition("=")[::2] for override in entry.overrides)
 
 
 def _swept_keys(sweep: SweepFolder) -> list[str]:
