@@ -48,12 +48,12 @@ def wait_for(process, condition):
 
 
 def test_a_failed_job_does_not_stop_the_others(tmp_path):
-    (tmp_path / "inverse.py").write_text("import sys\nprint('loss', 1 / float(sys.argv[1]))\n")
+    (tmp_path / "inverse.py").write_text("import sys\nprint('loss', 1 / (float(sys.argv[1]) or sys.exit(5)))\n")
     script = ["recipe=script", "script.path=inverse.py", "script.metrics.loss='loss (.+)'", "cluster.max_restarts=0"]
     arguments = [*script, "script.args=[0],[4]", "experiment=实验", "tracker=none", ONE_AT_A_TIME]
     result = manyhead(tmp_path, "-m", *arguments, code=1)
     assert [(job["state"], job["objective"]) for job in jobs(result.run)] == [("failed", None), ("finished", 0.25)]
-    assert "Job 1 of 2 (v1 script.args=[0]) failed" in result.err
+    assert "Job 1 of 2 (v1 script.args=['0']) failed" in result.err
     assert f"reproduce '{tmp_path}/outputs/实验/v2'" in result.out
     assert yaml.safe_load((tmp_path / "outputs/实验/v2/config.yaml").read_bytes())["experiment"] == "实验"
     assert "The best of 2 jobs is <b>v2</b>" in (result.run.folder / "report.html").read_text()
