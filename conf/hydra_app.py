@@ -1,6 +1,8 @@
 """The only module that touches Hydra's internals: its loader, and the object behind `@hydra.main`."""
 
 from collections.abc import Callable
+from copy import deepcopy
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +52,20 @@ class Loader(ConfigLoaderImpl):
         defaults = self.compute_defaults_list(PRIMARY, [f"recipe='{recipe}'"], RunMode.RUN).defaults
         paths = [path for default in defaults if (path := default.config_path or "").startswith("recipe/")]
         return [OmegaConf.to_container(file.config) for file in map(self.repository.load_config, paths) if file]
+
+    def prefer(self, folder: Path) -> None:
+        """Its YAML comes before the built-in."""
+        (path := self.get_search_path()).prepend("sweep", f"file://{folder}")
+        self.repository.initialize_sources(path)
+
+    def remember_yaml(self) -> None:
+        """Reading it takes most of a composition's time, and jobs that differ only in values read the same."""
+        loader: Any = self
+        plain, recipe_files = self.plain, cache(self.recipe_files)
+        remembered = cache(lambda name, overrides: plain(name, list(overrides)))
+        loader.plain = lambda name, overrides: deepcopy(remembered(name, tuple(overrides)))
+        loader.recipe_files = lambda recipe: deepcopy(recipe_files(recipe))
+        loader.get_group_options = cache(self.get_group_options)
 
     def app(self) -> Hydra:
         return Hydra("manyhead", self)

@@ -37,7 +37,7 @@ def main(argv: list[str] | None = None) -> int:
     def command() -> int:
         name, arguments = _choose(sys.argv[1:] if argv is None else argv)
         if name not in NEED_TORCH:
-            _hide_torch()
+            hide_torch()
         return import_module(f"manyhead.commands.{name}{'_' * iskeyword(name)}").main(arguments)
 
     return guarded(command)
@@ -59,7 +59,7 @@ def guarded(command: Callable[[], int]) -> int:
         return stopped.exit_code
 
 
-def _hide_torch() -> None:
+def hide_torch() -> None:
     """The launcher never uses torch, and transformers imports in a quarter of the time without it."""
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     logging.getLogger("transformers").addFilter(lambda record: "PyTorch was not found" not in str(record.msg))

@@ -62,7 +62,8 @@ def main(argv: list[str]) -> int:
     if arguments.multirun:
         return sweep(composer, overrides)
     composition = composer.compose(overrides)
-    if composition.choices["sweep"] or any(override.startswith(("hydra.sw", "hydra/sw")) for override in overrides):
+    of_a_sweep = ("hydra.sw", "hydra/sw", "search.", "search=")
+    if composition.choices["sweep"] or any(override.lstrip("+").startswith(of_a_sweep) for override in overrides):
         raise Refusal("The sweep's settings have no effect on one run. Add -m.")
     cfg, asked = composition.cfg, to_values(composition.cfg)
     derive_run_id(cfg)

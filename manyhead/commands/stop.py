@@ -1,4 +1,4 @@
-"""Has a run save a checkpoint and end, on every node, and waits until it has. It works from any host."""
+"""Has a run or a sweep save a checkpoint and end, on every node, and waits until it has. It works from any host."""
 
 import time
 
@@ -6,6 +6,7 @@ from manyhead.commands import folders
 from manyhead.commands.arguments import Parser
 from manyhead.launchers.console import say
 from manyhead.launchers.handover import request_stop
+from manyhead.records.finding import is_sweep
 from manyhead.records.run_folder import RunFolder
 from manyhead.records.status import Status
 
@@ -15,6 +16,10 @@ def main(argv: list[str]) -> int:
     parser.add_argument("folder", type=folders.find, metavar="DIR", help=folders.HELP)
     parser.add_argument("--now", action="store_true", help="do not wait for the step's end, and save nothing")
     arguments = parser.read(argv)
+    if is_sweep(arguments.folder):
+        from manyhead.commands.sweep import stop_sweep  # which imports Hydra
+
+        return stop_sweep(arguments.folder, arguments.now)
     run = RunFolder.open(arguments.folder)
 
     if (status := Status.current(run)).has_ended and not run.is_running():

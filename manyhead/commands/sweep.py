@@ -12,7 +12,7 @@ from pathlib import Path
 
 from manyhead.commands.launching import together
 from manyhead.commands.sweeping import proposals
-from manyhead.commands.sweeping.composing import first_composer, read_yaml_from_copy, remember_yaml
+from manyhead.commands.sweeping.composing import first_composer, read_yaml_from_copy
 from manyhead.commands.sweeping.dispatch import Dispatcher
 from manyhead.commands.sweeping.freezing import config_with_copies, frozen_values
 from manyhead.commands.sweeping.halving import halve
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 
 def sweep(composer: Composer, overrides: list[str]) -> int:
-    remember_yaml(composer)
+    composer.loader.remember_yaml()
     request = Request.read(composer, overrides)
 
     def lead(session: Session) -> None:

@@ -244,9 +244,9 @@ class Selection:
         return f"{len(self.versions)} runs of {', '.join(experiments)}"
 
     def state_of(self, version: Version) -> str:
-        """Only its sweep knows that a stopped job was pruned."""
+        """Only its sweep knows that a job that ended early was pruned."""
         job, state = self.job_of(version), version.status.state
-        return "pruned" if job and (job.state, state) == ("pruned", "stopped") else state
+        return "pruned" if job and job.state == "pruned" and state in ("stopped", "finished") else state
 
     def job_of(self, version: Version) -> SweepJob | None:
         jobs = (job for sweep in self.sweeps for job in sweep.jobs)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from manyhead.commands.continuing import continue_run
-from manyhead.commands.main import _hide_torch, guarded
+from manyhead.commands.main import guarded, hide_torch
 from manyhead.commands.sweeping.freezing import config_with_copies, frozen_values, thaw
 from manyhead.conf.compose import Composer
 from manyhead.conf.errors import Refusal
@@ -33,7 +33,7 @@ log = logging.getLogger("manyhead")
 
 
 def main(incoming: str, outgoing: str) -> int:
-    _hide_torch()
+    hide_torch()
     return guarded(lambda: _serve(Orders(incoming, outgoing)))
 
 
