@@ -45,7 +45,7 @@ class Cluster(Section):
 
     @property
     def lists_hosts(self) -> bool:
-        return self.kind == "hostfile" or (self.kind == "auto" and bool(self.hostfile or self.hosts))
+        return self.kind == "hostfile" or (self.kind == "auto" and (self.hostfile is not None or bool(self.hosts)))
 
     @property
     def spans_nodes(self) -> bool:

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 POLL_SECONDS = 0.05
 ECHO_SECONDS = 1.0  # after an error, the time for its true cause to be reported
 DUMP_SECONDS = 1.0
+HALT_SECONDS = 90
 LAST_WORD_SECONDS = 5.0  # for the nodes to end their workers, when a person insists
 
 
@@ -139,16 +140,18 @@ class Attempt:
             elif message["kind"] in ("message", "signal"):
                 self._handle(link, message)
 
-        self._tell_all("halt")
+        self._tell_all("halt", failed=bool(self.failures))
         started = time.monotonic()
-        while any(not (link.loss or link in self.halted) for link in self.team.links):
+        while busy := [link for link in self.team.links if not (link.loss or link in self.halted)]:
             if self.requests.insistent and time.monotonic() - started > LAST_WORD_SECONDS:
                 return
+            if time.monotonic() - started > HALT_SECONDS:
+                busy[0].abandon(f"It has not ended its workers after {HALT_SECONDS} s.")
             self._listen(note)
 
-    def _tell_all(self, kind: str) -> None:
+    def _tell_all(self, kind: str, **fields: object) -> None:
         for link in self.team.links:
-            link.send(kind, id=self.id)
+            link.send(kind, id=self.id, **fields)
 
     def _host_of(self, rank: int | None) -> str | None:
         return next((worker["host"] for worker in self.status.workers if worker["rank"] == rank), None)

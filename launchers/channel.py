@@ -46,7 +46,7 @@ class Channel:
         `opening` is sent first. The default ends whatever line a login script has left unfinished.
         """
         self.incoming, self.outgoing, self.silence, self.first_word = incoming, outgoing, silence, first_word
-        self.fell_silent = False
+        self.fell_silent = self.abandoned = False
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._writer = threading.Thread(target=self._write, args=(opening,), name="channel", daemon=True)
         self._writer.start()
@@ -70,6 +70,8 @@ class Channel:
         poller.register(self.incoming, select.POLLIN)
         try:
             while self.silence is None or quiet < self.silence:
+                if self.abandoned:
+                    return
                 if not poller.poll(1000 * PING_SECONDS):
                     quiet += PING_SECONDS  # not by the clock, which also runs while this process is suspended
                     continue

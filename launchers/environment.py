@@ -21,7 +21,9 @@ TUNING = (
     *("NCCL_", "CUDA_", "CUBLAS_", "NVIDIA_TF32"),
     *("HCCL_", "ASCEND_", "ACL_", "TASK_QUEUE_", "CPU_AFFINITY_"),
 )
-_OF_A_PLACE = re.compile(r"IFNAME|_HCA|GID_INDEX|ADDR|PORT$|VISIBLE_DEVICES|(_|^)(HOME|PATH|DIR|FILE)$")
+_OF_A_PLACE = re.compile(
+    r"IFNAME|_HCA|GID_INDEX|ADDR|PORT$|_IP$|COMM_ID|HOSTID|DEVICE_ID|VISIBLE_DEVICES|(_|^)(HOME|PATH|DIR|FILE)$"
+)
 _FOR_CLIENTS = re.compile(r"^(HF|WANDB|SSL|REQUESTS)_|_proxy$", re.IGNORECASE)
 
 # Found in many launch scripts.

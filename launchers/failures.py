@@ -7,6 +7,7 @@ from typing import Literal
 
 _DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded|\[Errno (28|122)\]|unexpected pos \d+ vs \d+")
 _OUT_OF_MEMORY = re.compile(r"OutOfMemory|out of memory|MemoryError|(can't|cannot|failed to) allocate", re.IGNORECASE)
+_OF_THE_MACHINE = re.compile(r"\[Errno (5|116)\]|ECC error|Xid|fallen off the bus")
 _OF_THE_NETWORK = re.compile(r"Dist(Network|Store|Backend)Error|Rendezvous\w*Error|gloo|[NH]CCL|Connection\w*Error")
 
 
@@ -59,7 +60,8 @@ class Failure:
     def repeats(self, other: "Failure") -> bool:
         """Whether the program itself gave the same error again. Sizes and addresses in it may differ."""
         ours, theirs = (re.sub(r"0x\w+|[\d.]+", "", failure.cause) for failure in (self, other))
-        return self.kind == other.kind == "error" and ours == theirs and not (self.is_disk_full or self.may_be_an_echo)
+        may_pass = self.is_disk_full or self.may_be_an_echo or _OF_THE_MACHINE.search(self.cause)
+        return self.kind == other.kind == "error" and ours == theirs and not may_pass
 
     def headline(self, names_host: bool) -> str:
         on_host = f" on {self.host}" if names_host and self.host else ""

@@ -2,11 +2,12 @@
 
 import contextlib
 import logging
+import math
 import queue
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,11 @@ from manyhead.records.checksums import Checksum, checksums
 log = logging.getLogger(__name__)
 
 FAULTS_TO_REPLACE = 2  # a host whose workers have failed this often makes way for a spare
+ANSWER_SECONDS = 300  # at most, and no longer than cluster.patience: a dead disk or device blocks for ever
+
+
+class Interrupted(Exception):
+    """A stop was requested while a node was being asked."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,7 @@ class Team:
 
     links: list[Link]
     master: str  # the address of the first
+    fleet: "Fleet"
 
     @property
     def hosts(self) -> list[str]:
@@ -46,7 +53,7 @@ class Team:
             return checksums(files)
         asked = [link.ask("sums", files=list(map(str, files[node::size]))) for node, link in enumerate(self.links)]
         try:
-            return [asked[index % size].result()[index // size] for index in range(len(files))]
+            return [self.fleet.await_answer(asked[n % size])[n // size] for n in range(len(files))]
         except (NodeLost, Refusal):
             return checksums(files)
 
@@ -60,7 +67,8 @@ class Fleet:
         self.farewell: dict[str, Any] = {"exit_code": 1}  # with `folder` and `problems`: how joined nodes should end
         self._links: dict[int, Link] = {}  # by place in `placement.hosts`
         self._faults = Counter[int]()
-        self._warned = set[str]()
+        self._warned, self._folders = set[str](), set[str]()
+        self.is_interrupted: Callable[[], bool] = lambda: False
 
     def __enter__(self) -> "Fleet":
         return self
@@ -111,17 +119,17 @@ class Fleet:
             if warning not in self._warned:
                 self._warned.add(warning)
                 log.warning("%s", warning)
-        return Team([self._links[place] for place in chosen], master)
+        return Team([self._links[place] for place in chosen], master, self)
 
     def examine(self, cfg: Config, places: Sequence[int], files: Sequence[str]) -> tuple[dict[int, Health], str]:
         """The quick checks of these hosts, and the address of the first that answers."""
         findings = dict[int, Health]()
 
         def collect(asked: Mapping[int, Future[Any]]) -> dict[int, Any]:
-            answers = {}
+            answers, asked_at = {}, time.monotonic()
             for place, answer in asked.items():
                 try:
-                    answers[place] = answer.result()
+                    answers[place] = self.quick_answer(cfg, place, answer, asked_at)
                 except (NodeLost, Refusal) as error:
                     findings[place] = Health.unreachable(self._name(place), str(error))
             return answers
@@ -137,7 +145,7 @@ class Fleet:
             if not (found := collect({first: links[first].ask("master_address", **question)})):
                 return findings, master
             master = found[first]
-        with tokens(cfg) as made:
+        with tokens(cfg, self._folders) as made:
             question = {"values": to_values(cfg), "tokens": made, "files": list(files), "master": master}  # type: ignore[dict-item]
             answers = collect({n: link.ask("health", is_first=n == first, **question) for n, link in links.items()})
         findings |= {place: Health.of(links[place].host, cfg, answer) for place, answer in answers.items()}
@@ -157,14 +165,35 @@ class Fleet:
             self._links[place] = link
         return self._links[place].ask(question, **arguments)
 
+    def quick_answer(self, cfg: Config, place: int, answer: Future[Any], asked_at: float) -> Any:
+        """A node that takes too long over it is given up."""
+        seconds = min(cfg.cluster.patience, ANSWER_SECONDS)
+        try:
+            return self.await_answer(answer, deadline=asked_at + seconds)
+        except TimeoutError:
+            why = f"Its checks have not ended after {seconds:g} s. A disk, device or vendor's script may be stuck."
+            self._links[place].abandon(why)
+            raise NodeLost(why) from None
+
+    def await_answer(self, answer: Future[Any], deadline: float = math.inf) -> Any:
+        while not wait([answer], timeout=0.1).done:
+            if self.is_interrupted():
+                raise Interrupted
+            if time.monotonic() > deadline:
+                raise TimeoutError
+        return answer.result()
+
+    def has_spare(self, nodes: int) -> bool:
+        return sum(self._faults[n] < FAULTS_TO_REPLACE for n in range(len(self.placement.hosts))) >= nodes
+
     def blame(self, host: str | None, lost: bool) -> None:
         for place in (place for place, link in self._links.items() if link.host == host):
             self._faults[place] += FAULTS_TO_REPLACE if lost else 1
 
-    def wait_for_lost_nodes(self, interrupted: Callable[[], object]) -> None:
+    def wait_for_lost_nodes(self) -> None:
         """The workers of a node that is cut off may still be writing to the run's folder."""
         deadline = max((link.quiet_after for link in self._links.values()), default=0)
-        while time.monotonic() < deadline and not interrupted():
+        while time.monotonic() < deadline and not self.is_interrupted():
             time.sleep(0.05)
 
     def _connect(self, cfg: Config, place: int) -> Link | None:

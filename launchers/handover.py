@@ -64,7 +64,7 @@ def batch_script(cfg: Config, run: RunFolder) -> str:
     """It runs one launcher, which starts each node with srun."""
     cluster, slurm, devices = cfg.cluster, cfg.cluster.slurm, known(cfg.cluster.devices)
     resource = RESOURCES.get(cfg.hardware.device)
-    asks_for_devices = any(re.match(r"--(gres|gpus)\b|-G", option) for option in slurm.options)
+    asks_for_devices = any(re.match(r"--(gres|gpus[\w-]*)=", option) for option in slurm.options)
     options = {
         "job-name": f"{cfg.experiment}-{run.path.name}",
         "nodes": cluster.nodes,

@@ -44,7 +44,11 @@ class Health:
         health.note("output", "shared", *(f"{problem} Choose a folder that all share." for problem in unshared))
         missing = answer["unreadable"]
         more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
-        health.note("data", "readable", missing and f"It cannot read {missing[0]}{more}. Move it to a shared disk.")
+        health.note(
+            "data",
+            "readable",
+            missing and f"It cannot read {missing[0]}{more}. Put it on a disk that all have mounted.",
+        )
         health.note("network", answer["interface"], answer["network"])
         return health
 
@@ -55,12 +59,17 @@ class Health:
 
 
 @contextlib.contextmanager
-def tokens(cfg: Config) -> Iterator[list[str]]:
-    """A new file in each folder that the nodes must share. The last is where the checkpoints go."""
+def tokens(cfg: Config, known_folders: set[str]) -> Iterator[list[str]]:
+    """A new file in each folder that the nodes must share. The last is where the checkpoints go.
+
+    A known folder that has gone is not made again: its disk may only be unmounted.
+    """
     made = []
     for folder in filter(None, (f"{cfg.output_root}/.cache", cfg.checkpoint.dir)):
         with contextlib.suppress(OSError):  # whatever writes there next says so better
-            Path(folder).mkdir(parents=True, exist_ok=True)
+            if folder not in known_folders:
+                Path(folder).mkdir(parents=True, exist_ok=True)
+                known_folders.add(folder)
             (token := Path(folder, f".seen_{uuid.uuid4().hex}")).touch()
             made.append(token)
     try:

@@ -28,6 +28,7 @@ SSH_DEFAULTS = ("-T", "-oBatchMode=yes", "-oConnectTimeout=15", "-oRemoteCommand
 READ_AND_RUN = ["sh", "-c", 'IFS= read -r line && eval "$line"']  # so that no value appears in any arguments
 _OF_THIS_LOGIN = re.compile(
     r"(SSH|XDG|DBUS|SLURM|SLURMD|BASH)_.*|HOSTNAME|DISPLAY|TMPDIR|(OLD)?PWD|SHLVL|_|E?UID|PPID|(SHELL|BASH)OPTS|KRB5CCNAME"
+    r"|HCCL_IF_IP|NCCL_HOSTID|ASCEND_DEVICE_ID"
 )
 
 
@@ -66,6 +67,12 @@ class Link:
     def close(self, **farewell: Any) -> None:
         self.send("farewell", **farewell)
         self.channel.close()
+
+    def abandon(self, why: str) -> None:
+        """For a node that is there, but stuck."""
+        self._complaints.append(why)
+        self.channel.abandoned = True
+        self.wait(time.monotonic() + 5 * PING_SECONDS)
 
     def wait(self, deadline: float) -> None:
         """For the node to have ended its agent."""

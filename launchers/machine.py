@@ -89,6 +89,10 @@ def busy_devices(cfg: Config) -> list[str] | None:
     ]
 
 
+def forget_devices() -> None:
+    _ask_torch.cache_clear()
+
+
 def _why_there_are_none(kind: DeviceKind) -> Iterator[str]:
     lack = "torch finds none" if kind.has_driver() else f"there is no driver ({kind.driver_file}, {kind.driver_tool})"
     yield f"This hardware needs {kind.name} devices, and {lack}. Run it where they are, or choose hardware=cpu."

@@ -22,7 +22,7 @@ from typing import Any
 from manyhead.conf.errors import Refusal
 from manyhead.conf.frozen import Values, differences, to_values
 from manyhead.conf.schema import Config
-from manyhead.launchers.addresses import LOOPBACK_ADDRESS, is_loopback, listen, own_addresses
+from manyhead.launchers.addresses import is_loopback, listen, own_addresses
 from manyhead.launchers.channel import Channel, Message, decode, encode, silence_limit
 from manyhead.launchers.environment import names_a_place
 from manyhead.launchers.link import Link
@@ -65,15 +65,15 @@ class Reception:
 
     def _listen(self) -> socket.socket:
         master = self.placement.master or ""
-        address = (LOOPBACK_ADDRESS if master == "localhost" else master) if is_loopback(master) else ""
+        address = master if is_loopback(master) and master != "localhost" else ""
         try:
             return listen(address, self.placement.port or 0)
         except (OSError, OverflowError):  # another run has it
             return listen(address)
 
     def _invite(self) -> None:
-        addresses = [self.placement.master, socket.gethostname(), *sorted(own_addresses(), key=is_loopback)]
-        contents = {"addresses": list(filter(None, addresses)), "port": self.listener.getsockname()[1], "key": self.key}
+        addresses = [socket.gethostname(), *sorted(own_addresses(), key=is_loopback)]
+        contents = {"addresses": addresses, "port": self.listener.getsockname()[1], "key": self.key}
         self.invitation.parent.mkdir(parents=True, exist_ok=True)
         self.invitation.touch(0o600)
         self.invitation.write_text(json.dumps(contents))
@@ -167,7 +167,8 @@ class Guest:
                     yield read_json(file)
 
     def _knock(self, invitation: dict[str, Any]) -> socket.socket | None:
-        for address in invitation["addresses"]:
+        """Where the first node is named, another job's invitation leads nowhere."""
+        for address in [self.placement.master] if self.placement.master else invitation["addresses"]:
             try:
                 with socket.create_connection((address, invitation["port"]), REPLY_SECONDS) as connection:
                     if self._introduce(connection, invitation["key"]):

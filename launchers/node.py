@@ -21,6 +21,7 @@ from manyhead.launchers import questions
 from manyhead.launchers.addresses import route_to
 from manyhead.launchers.channel import Channel, Message, decode, encode
 from manyhead.launchers.environment import environment
+from manyhead.launchers.machine import forget_devices
 from manyhead.records.run_folder import RunFolder
 
 EXIT_SECONDS = 30  # for killed workers to give their devices back
@@ -147,6 +148,8 @@ class Node:
             case "halt", agent:
                 if agent:
                     agent.halt()
+                if order["failed"]:
+                    forget_devices()  # one may have dropped out
                 self.launcher.send("halted", id=order["id"])
 
     def _prepare(self, order: Message) -> None:

@@ -95,7 +95,8 @@ def _in_group(allocation: Allocation, size: int) -> Placement:
             f"cluster.group_size={size} must divide {allocation.source}={allocation.nodes}, and needs node ranks."
         )
     group = (rank or 0) // size
-    name = f"{allocation.job} {allocation.master} {allocation.port} {allocation.nodes} {group}"
+    # Some schedulers tell the first node that the master is localhost, and the others its name.
+    name = f"{allocation.job} {allocation.port} {allocation.nodes} {group} {allocation.master if group else ''}"
     port = allocation.port and allocation.port + GROUP_PORT_STRIDE * group
     hosts = tuple(replace(host, slots=allocation.devices) for host in _numbered(size, group * size))
     master = None if group else allocation.master

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -72,11 +73,12 @@ def _survey(cfg: Config, placement: Placement) -> Machine:
     with Fleet(cfg, placement) as fleet:
         # One host usually answers. If it does not, the others are tried together.
         for places in (range(1), range(1, len(placement.hosts))):
+            asked_at = time.monotonic()
             asked = {place: fleet.ask(cfg, place, "machine", values=to_values(cfg)) for place in places}
             for place, answer in asked.items():
                 name = placement.hosts[place].name
                 try:
-                    machine = Machine(**answer.result())
+                    machine = Machine(**fleet.quick_answer(cfg, place, answer, asked_at))
                     return replace(machine, problems=[f"{name}: {problem}" for problem in machine.problems])
                 except (NodeLost, Refusal) as error:
                     failures.append(f"{name}: Cannot start a node there. {error}")

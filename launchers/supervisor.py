@@ -2,19 +2,21 @@
 
 import contextlib
 import logging
+import os
 import shlex
 import shutil
 import signal
+import tempfile
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from manyhead.conf.errors import Refusal
 from manyhead.conf.schema import known
 from manyhead.launchers.attempt import Attempt
 from manyhead.launchers.console import command_name
 from manyhead.launchers.failures import Failure
-from manyhead.launchers.fleet import Fleet, Team
+from manyhead.launchers.fleet import Fleet, Interrupted, Team
 from manyhead.launchers.journal import Journal
 from manyhead.launchers.signals import StopRequests
 from manyhead.launchers.work import Work
@@ -44,7 +46,7 @@ class Supervisor:
         self.cluster, self.requests, self.journal = self.run.config().cluster, StopRequests(), Journal(work)
         self.status, self.started = self.journal.status, time.monotonic()
         self.status.job_id = job_id
-        self.is_complete = False
+        self.is_complete = self.has_had_workers = False
         self.furthest, self.restarts = work.kept(), 0  # the restarts since it last grew
         self.previous: tuple[Failure, int] | None = None  # with its step
 
@@ -52,16 +54,18 @@ class Supervisor:
         """Raises a worker's `Refusal` as its own."""
         self.run.stop_request.unlink(missing_ok=True)
         with self.requests.from_signals():
-            exit_code = 1
+            exit_code, self.fleet.is_interrupted = 1, self._is_asked_to_stop
             try:
                 exit_code = self._until_it_ends()
+            except Interrupted:
+                exit_code = self._stop()
             except Refusal as refusal:
                 exit_code = 2
                 if not self.status.has_ended:
                     self.status.fail(str(refusal))
                 raise
             finally:
-                self.status.exit_code = exit_code
+                self.status.exit_code, self.fleet.is_interrupted = exit_code, lambda: False
                 self.journal.write()
                 self.run.stop_request.unlink(missing_ok=True)
                 if self.journal.tracking:
@@ -82,7 +86,7 @@ class Supervisor:
             try:
                 team = self._recover(failure)
             except Refusal as lack:
-                self.status.fail(f"There are too few nodes to go on. {lack}")
+                self.status.fail(f"Too few nodes can go on. {lack}")
                 return self._give_up(self.status.failures[-1]["cause"])
         return self._stop()
 
@@ -100,6 +104,7 @@ class Supervisor:
         except OSError as error:
             return Failure("error", f"{type(error).__name__}: {error}")
         finally:
+            self.has_had_workers |= bool(self.status.workers)
             self.work.end_display()
             self.journal.write()
         self.is_complete = attempt.is_done and self.work.is_complete(bool(self.requests.first))
@@ -142,7 +147,9 @@ class Supervisor:
             return "A restart would end the same way."
         previous = self.previous if self.work.step_tells_the_place() else None
         if previous and previous[1] == self.status.step and failure.repeats(previous[0]):
-            return "The same error has come twice at the same step, so it is not tried again."
+            may_be_the_host = failure.host == previous[0].host and self.fleet.has_spare(known(self.cluster.nodes))
+            if not may_be_the_host:
+                return "The same error has come twice at the same step, so it is not tried again."
         if self.restarts >= self.cluster.max_restarts and not self.requests.first:
             return f"The restarts of cluster.max_restarts={self.cluster.max_restarts} are used up."
         return self.work.obstacle()
@@ -160,7 +167,7 @@ class Supervisor:
         pause = min(2 ** (self.restarts - 1), LONGEST_BACKOFF)
         log.warning("Restart %d of %d follows in %d s.", self.restarts, self.cluster.max_restarts, pause)
         self._wait(pause)
-        self.fleet.wait_for_lost_nodes(self._is_asked_to_stop)
+        self.fleet.wait_for_lost_nodes()
         if failure.is_disk_full and not self._has_room():
             folder, size = self.work.room_needed()
             text = "The disk of %s is full. Waiting up to %g s for %s MiB to be freed."
@@ -177,7 +184,7 @@ class Supervisor:
                 if time.monotonic() > deadline:
                     raise
                 if not said:
-                    log.warning("Waiting up to %g s for enough nodes. %s", self.cluster.patience, lack)
+                    log.warning("Waiting up to %g s for the nodes. %s", self.cluster.patience, lack)
                 said = True
                 self._wait(2)
         return None
@@ -187,17 +194,26 @@ class Supervisor:
         nodes = known(cfg.cluster.nodes)
         fewer = [size for size in range(self.cluster.min_nodes or nodes, nodes) if self.work.on_fewer_nodes(size)]
         team = self.fleet.muster(cfg, self.work.inputs(), fewest=min(fewer, default=nodes))
-        return Team(team.links[: max(size for size in [*fewer, nodes] if size <= len(team.links))], team.master)
+        return replace(team, links=team.links[: max(size for size in [*fewer, nodes] if size <= len(team.links))])
 
     def _has_room(self) -> bool:
         folder, size = self.work.room_needed()
-        return shutil.disk_usage(folder).free >= size and shutil.disk_usage(self.run.path).free >= 2**16
+        try:
+            if shutil.disk_usage(folder).free < size or shutil.disk_usage(self.run.path).free < 2**16:
+                return False
+            with tempfile.TemporaryFile(dir=folder) as trial:  # a quota shows only in a write
+                trial.write(bytes(min(size, 2**24)))
+                trial.flush()
+                os.fsync(trial.fileno())
+        except OSError:
+            return False
+        return True
 
     def _wait(self, seconds: float, until: Callable[[], bool] = lambda: False) -> bool:
         """Returns whether a stop was requested."""
         deadline = time.monotonic() + seconds
         while not (self._is_asked_to_stop() or until()) and time.monotonic() < deadline:
-            time.sleep(0.1)
+            time.sleep(min(0.5, seconds / 10))
         return bool(self.requests.first)
 
     def _is_asked_to_stop(self) -> bool:

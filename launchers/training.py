@@ -45,11 +45,13 @@ class Training(Work):
         self.progress = Progress(0, self.steps)
 
     def begin(self, logs: Path, team: Team) -> int:
+        next(self.checkpoints.root.iterdir(), None)  # a disk that has gone must not pass for an empty one
         self.checkpoints.clear_partial()
         start = self.checkpoints.pass_over_damaged(team.checksums)
-        self.run.metrics.rewind(start, discarded=logs / "discarded_metrics.jsonl")
         if obstacle := self.obstacle():
             raise Refusal(obstacle)
+        if (rows := self.run.metrics.rewind(start, discarded=logs / "discarded_metrics.jsonl")) < start:
+            log.warning("metrics.jsonl has only %d rows for the first %d steps. The weights are whole.", rows, start)
         resumes = self.run.manifest()["resumes"]
         if not self.run.config().checkpoint.load_optimizer and start != self._fresh_optimizer_at():
             self.run.note_change(start, {"checkpoint.load_optimizer": True}, time=now())  # it held for one step
@@ -92,7 +94,7 @@ class Training(Work):
 
     def inputs(self) -> list[str]:
         prepared = self.run.manifest()["prepared"]
-        return files_to_read(prepared | {"weights": None} if self.kept() else prepared)
+        return [*files_to_read(prepared | {"weights": None} if self.kept() else prepared), str(self.checkpoints.root)]
 
     def show(self, row: Row) -> None:
         self.progress.show(row)

@@ -10,6 +10,7 @@ from manyhead.conf.cluster import Cluster
 from manyhead.launchers.channel import Message
 
 SILENT_SECONDS = 30  # at least: loading a library can keep a worker's pulse from running
+ACTIVE_MIB = 64  # far more than a pulse itself reads and writes
 SLOW_RATIO, SLOW_WINDOWS = 1.5, 3
 
 
@@ -21,6 +22,7 @@ class Watch:
         self.now = self.last_progress = 0.0
         self._last_tick = clock()
         self._costs: dict[int, dict[int, dict[str, Any]]] = defaultdict(dict)  # by window and rank
+        self._moved: dict[int, int] = {}  # each rank's activity at the last progress
         self._slow_for = Counter[tuple[int, str]]()
 
     def tick(self) -> None:
@@ -30,9 +32,12 @@ class Watch:
 
     def hear(self, pulse: Message) -> None:
         rank, before = pulse["rank"], self.pulses.get(pulse["rank"], {})
-        signs = ("beats", "phase", *(("activity", "collectives") if pulse["phase"] else ()))
-        if any(sign in pulse and pulse[sign] != before.get(sign) for sign in signs):
-            self.last_progress = self.now
+        signs = ("beats", "phase", *(("collectives",) if pulse["phase"] else ()))
+        moved = pulse["activity"] - self._moved.setdefault(rank, pulse["activity"]) if "activity" in pulse else 0
+        if any(sign in pulse and pulse[sign] != before.get(sign) for sign in signs) or (
+            pulse["phase"] and moved >= ACTIVE_MIB
+        ):
+            self.last_progress, self._moved = self.now, {}
         self.pulses[rank], self.heard[rank] = pulse, self.now
         if pulse["pace"] and pulse["pace"] != before.get("pace"):
             self._costs[pulse["pace"]["window"]][rank] = pulse["pace"]

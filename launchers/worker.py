@@ -104,10 +104,10 @@ def _send_pulse(pulse: Pulse, rank: int, reporter: Reporter, interval: float) ->
 
 
 def _activity(process: psutil.Process) -> int:
-    """Grows with every 64 MiB that is read, written or mapped. CPU time says nothing: a stuck collective spins."""
+    """The MiB that were read, written or mapped. CPU time says nothing: a stuck collective spins."""
     usage = resource.getrusage(resource.RUSAGE_SELF)
     moved = (usage.ru_minflt + usage.ru_majflt) * resource.getpagesize()
     with contextlib.suppress(AttributeError, psutil.Error, ValueError):  # not every kernel counts them
         counters = process.io_counters()
         moved += counters.read_chars + counters.write_chars
-    return moved >> 26
+    return moved >> 20

@@ -124,12 +124,18 @@ class Trainer:
 
 
 def build_trainer(
-    cfg: Config, world: World, train: Stream, held_out: Sequence[Sample], store: Checkpoints, pretrained: Path | None
+    cfg: Config,
+    world: World,
+    train: Stream,
+    held_out: Sequence[Sample],
+    store: Checkpoints,
+    pretrained: Path | None,
+    step: int,
 ) -> Trainer:
-    """Ready for the step after the latest checkpoint or, with none, for the first."""
+    """Ready for the step after `step`, whose checkpoint it restores. Ranks may see different lists of those."""
     engine = engine_class(cfg)(cfg, world)
     checkpointer = Checkpointer(cfg.checkpoint, store, engine, world)
-    if step := store.latest():
+    if step:
         progress = checkpointer.restore(step)
     else:
         base = PretrainedWeights(pretrained, cfg.model.config) if pretrained else InitialWeights(cfg)

@@ -61,7 +61,7 @@ def main(run: RunFolder, pulse: Pulse) -> None:
         choose_kernels(cfg, world, run)
 
         trainer = build_trainer(
-            cfg, world, TrainSamples(cfg, data), EvalSamples(cfg, data), run.checkpoints, pretrained
+            cfg, world, TrainSamples(cfg, data), EvalSamples(cfg, data), run.checkpoints, pretrained, pulse.step
         )
         _train(trainer, run, callbacks, pulse)
         finished = trainer.progress.step == cfg.train.steps

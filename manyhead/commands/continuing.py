@@ -25,7 +25,7 @@ from manyhead.records.status import Status
 
 log = logging.getLogger(__name__)
 
-FIXED = ("experiment", "output_root", "run_id", "rehearse", "rehearse_on")  # each task has more
+FIXED = ("experiment", "output_root", "run_id", "rehearse", "rehearse_on", "search")  # each task has more
 
 
 def has_finished(run: RunFolder, overrides: list[str], step: int | None = None) -> str | None:

@@ -11,6 +11,7 @@ from manyhead.commands.arguments import Parser
 from manyhead.commands.checking import place_on_cluster, refuse_with
 from manyhead.commands.launching import together
 from manyhead.commands.plugging import plug_in, plug_in_code
+from manyhead.conf.checks import launch_problems
 from manyhead.conf.compose import Composer
 from manyhead.conf.errors import Refusal, refuse_any
 from manyhead.conf.frozen import to_yaml
@@ -48,7 +49,7 @@ def main(argv: list[str]) -> int:
             f"`salloc --nodes=N {command_name()} doctor cluster=auto` with the same overrides."
         )
     placement, problems = place_on_cluster(composition)
-    refuse_with(composition, problems)
+    refuse_with(composition, [*problems, *launch_problems(cfg, composition.command_line)])
     try:
         node = a_node(cfg, placement)
     except Refusal:  # no host answers, and the table says why

@@ -23,7 +23,7 @@ from manyhead.records.drift import this_machine
 from manyhead.records.files import write_files, write_text
 from manyhead.records.lock import Lock
 from manyhead.records.run_folder import RunFolder, claim
-from manyhead.records.status import now
+from manyhead.records.status import Status, now
 
 
 @dataclass
@@ -58,7 +58,7 @@ class Job:
             try:
                 return announce_and_start(run, fleet, lock, recorded)
             except Refusal:  # some causes, such as weights that do not fit the model, show only in a worker
-                if not run.metrics.rows():
+                if not run.metrics.rows() and len(Status.read(run).attempts) <= 1:
                     run.discard()
                 raise
 

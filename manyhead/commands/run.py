@@ -5,6 +5,7 @@ import contextlib
 import os
 import re
 import shlex
+import sys
 from importlib.metadata import version
 from typing import Any
 
@@ -73,6 +74,8 @@ def main(argv: list[str]) -> int:
         raise _with_context(refusal, composition, arguments) from refusal
 
     def lead(fleet: Fleet) -> int:
+        if fleet.placement.way == "join" and fleet.placement.allocation and not cfg.run_id:
+            say("The scheduler gives no job id, so a rerun would start a new version. Add run_id=NAME.", sys.stderr)
         with earlier_version(cfg, asked) as run:
             if run:
                 outcome = rerun(run, cfg, composer, fleet)

@@ -20,7 +20,6 @@ from manyhead.launchers.placement import Placement, place, slurm_nodes
 from manyhead.launchers.signals import TIME_IS_UP
 from manyhead.launchers.supervisor import Supervisor
 from manyhead.records.run_folder import RunFolder
-from manyhead.records.status import Status
 
 
 def main() -> int:
@@ -36,9 +35,10 @@ def _supervise(run: RunFolder) -> int:
         sys.argv[0] = launch["command"][0]  # for the commands that messages suggest
         job_id = os.environ.get("SLURM_JOB_ID") if cfg.cluster.kind == "slurm" else None
         with Fleet(cfg, _placement(cfg)) as fleet:
-            outcome = Supervisor(work_of(run), fleet, launch["environment"], job_id).supervise()
+            supervisor = Supervisor(work_of(run), fleet, launch["environment"], job_id)
+            outcome = supervisor.supervise()
         if job_id and outcome.exit_code == 128 + TIME_IS_UP:
-            if not Status.read(run).workers:
+            if not supervisor.has_had_workers:
                 raise Refusal("The job's time was up before its workers had started. Raise cluster.slurm.time.")
             requeue(run, job_id)
     return outcome.exit_code

@@ -7,6 +7,7 @@ to one host only. So the holder also keeps a lease file fresh, which other hosts
 import contextlib
 import errno
 import fcntl
+import logging
 import os
 import signal
 import socket
@@ -19,6 +20,8 @@ from typing import IO
 import psutil
 
 from manyhead.conf.errors import Refusal
+
+log = logging.getLogger(__name__)
 
 RENEW_SECONDS = 3.0
 LEASE_SECONDS = 90.0  # longer than a node goes on without word from its launcher
@@ -37,8 +40,8 @@ class _Lease:
 
     def may_be_held(self, flock_works: bool) -> bool:
         host, _, pid = self.holder.partition(" ")
-        if host == socket.gethostname() and pid.isdecimal():
-            return not flock_works and _is_alive(int(pid))
+        if host == socket.gethostname() and pid.isdecimal() and (flock_works or not _is_alive(int(pid))):
+            return False
         return time.time() - self.renewed < LEASE_SECONDS
 
 
@@ -85,6 +88,8 @@ class Lock:
     def _take_lease(self, flock_works: bool) -> Path:
         """Of two that find the same lease expired, only one can create the next."""
         old = self._latest_lease()
+        if old and old.may_be_held(flock_works):
+            log.warning("Waiting up to %g s to see whether %s is still running.", LEASE_SECONDS, self.name)
         while old and old.may_be_held(flock_works):
             time.sleep(min(1.0, RENEW_SECONDS))
             before, old = old, self._latest_lease()

@@ -38,15 +38,19 @@ class Metrics:
                 self.offset += len(line)
                 yield json.loads(line)
 
-    def rewind(self, step: int, discarded: Path) -> None:
-        """Move the rows after `step`, which will be trained again, and a torn one to another file."""
+    def rewind(self, step: int, discarded: Path) -> int:
+        """Move the rows after `step`, which will be trained again, and a torn one to another file.
+
+        Returns how many stay.
+        """
         with self.path.open("ab+") as file:
             file.seek(0)
             kept = takewhile(lambda line: _is_whole(line) and json.loads(line)["step"] <= step, file)
-            self.offset = file.seek(sum(map(len, kept)))
+            self.offset = file.seek(sum(lengths := list(map(len, kept))))
             if later := file.read():
                 discarded.write_bytes(later)
                 file.truncate(self.offset)
+        return len(lengths)
 
 
 def _is_whole(line: bytes) -> bool:

@@ -10,8 +10,9 @@ pytestmark = pytest.mark.slow
 STEPS = 4
 SHORT = ["parallelism=fsdp", f"train.steps={STEPS}", "export.enabled=false"]
 TWO = "cluster.devices=2"
+MASTER = ["localhost", "node0"]  # as Kubeflow names it to each
 WAYS = {
-    "RANK": ([TWO, "cluster=env"], "RANK={n} WORLD_SIZE=2 MASTER_ADDR=node0 MASTER_PORT=29500"),
+    "RANK": ([TWO, "cluster=env"], "RANK={n} WORLD_SIZE=2 MASTER_ADDR={master} MASTER_PORT=29500"),
     "PET, with c10d": ([], "PET_NNODES=2 PET_NPROC_PER_NODE=2 PET_RDZV_BACKEND=c10d PET_RDZV_ENDPOINT=node0:29400"),
     "ARNOLD": (
         ["cluster=env"],
@@ -35,7 +36,10 @@ def slurm(hosts):
 def on_each(hosts, cwd, arguments, variables, nodes=2):
     return [
         hosts.start(
-            cwd, *arguments, host=f"node{n}", env=dict(pair.split("=") for pair in variables.format(n=n).split())
+            cwd,
+            *arguments,
+            host=f"node{n}",
+            env=dict(pair.split("=") for pair in variables.format(n=n, master=MASTER[n]).split()),
         )
         for n in range(nodes)
     ]

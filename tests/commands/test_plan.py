@@ -46,7 +46,7 @@ def test_each_recipe_has_its_exact_size_and_fits_its_own_cluster(plan, recipe, h
     assert (answer["parameters"], answer["nodes"], answer["world_size"]) == (parameters, nodes, devices)
     assert answer["fits"] is True
     assert answer["memory_gib"] == pytest.approx(sum(answer["memory_by_kind_gib"].values()), rel=1e-4)
-    assert (answer["command"] is None) == (nodes > 1)
+    assert any("cluster=hostfile" in line for line in answer["refused_here"]) == (nodes > 1)
     assert any("data.path" in line for line in answer["needed"])
 
 

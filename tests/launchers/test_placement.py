@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import threading
 
 import pytest
 from hypothesis import given
@@ -13,6 +14,7 @@ from manyhead.conf.compose import Composer
 from manyhead.conf.errors import Refusal
 from manyhead.conf.overrides import quoted
 from manyhead.launchers.environment import environment
+from manyhead.launchers.fleet import Fleet
 from manyhead.launchers.handover import batch_script
 from manyhead.launchers.link import READ_AND_RUN, ssh_options, start_line
 from manyhead.launchers.placement import place
@@ -118,3 +120,14 @@ def test_the_batch_script_asks_for_the_recipes_devices(tmp_path):
     composition.cfg.cluster.threads = 4
     lines = batch_script(composition.cfg, RunFolder(tmp_path / "v1")).splitlines()
     assert {f"#SBATCH --{each}" for each in ("nodes=8", "gres=npu:16", "cpus-per-task=64", "qos=high")} < set(lines)
+
+
+def test_a_host_whose_checks_are_stuck_is_given_up(tmp_path, monkeypatch):
+    released, cfg = (
+        threading.Event(),
+        composed(f"output_root={tmp_path}", "cluster.nodes=1", "cluster.patience=0.5").cfg,
+    )
+    monkeypatch.setattr("manyhead.launchers.questions.health", lambda **_: released.wait(60))
+    with Fleet(cfg, place(cfg.cluster)) as fleet, pytest.raises(Refusal, match="checks have not ended"):
+        fleet.muster(cfg)
+    released.set()

@@ -44,6 +44,7 @@ def test_the_cause_is_named_and_the_count_of_restarts_starts_again_after_progres
     switches = Switches(tmp_path / "hook")
     switches.on("slow_save")
     settings = ["checkpoint.every=5", "checkpoint.async=false", "cluster.max_restarts=1", "cluster.hang_timeout=5"]
+    settings += ["checkpoint.dir=disk"]
     with running(tmp_path, *ENDLESS, *settings, env=switches.env) as (launcher, run):
         run = Watched(run.folder, launcher)
         run.wait_for_progress(1)  # the save took longer than a step may
@@ -77,6 +78,28 @@ def test_a_restart_never_resets_the_optimizer_unasked(tmp_path):
         run.survives(run.worker(1).kill)
     step = run.checkpoints()[-1]
     assert Checkpoints(run.folder / "checkpoints").progress(step).updates == step - fresh
+
+
+@pytest.mark.slow
+def test_a_checkpoint_disk_that_goes_away_is_waited_for(tmp_path):
+    def remount():
+        run.wait_for(lambda: "Waiting up to" in run.log())
+        (tmp_path / "away").rename(tmp_path / "disk")
+
+    def unmount_and_kill():
+        (worker := run.worker(0)).suspend()
+        time.sleep(0.2)  # until it has stopped making folders
+        (tmp_path / "disk").rename(tmp_path / "away")
+        worker.kill()
+
+    with running(tmp_path, *ENDLESS, "cluster.devices=1", "checkpoint.every=5", "checkpoint.dir=disk") as (
+        launcher,
+        run,
+    ):
+        run = Watched(run.folder, launcher)
+        run.wait_for_progress(1)
+        run.survives(unmount_and_kill, then=remount)
+    assert run.status["attempts"][-1]["from_step"] >= 5
 
 
 @pytest.mark.slow

@@ -23,14 +23,21 @@ class Scene:
 def test_a_step_may_take_up_to_the_timeout():
     scene = Scene()
     assert not scene.play(500, lambda second: {0: {"beats": second // 59}})
-    assert "hang_timeout=60" in scene.play(62, lambda second: {0: {"activity": second}})[0]
+    assert "hang_timeout=60" in scene.play(62, lambda second: {0: {"activity": second * 64}})[0]
 
 
 @pytest.mark.parametrize("phase", ["starting", "evaluating", "saving"])
 def test_a_long_phase_is_a_hang_only_when_nothing_happens_in_it(phase):
     scene = Scene()
-    assert not scene.play(2000, lambda second: {0: {"phase": phase, "activity": second // 200}, 1: {}})
+    assert not scene.play(2000, lambda second: {0: {"phase": phase, "activity": second // 200 * 64}, 1: {}})
     assert f"while {phase}" in scene.play(302, lambda _: {0: {"phase": phase, "activity": 0}, 1: {}})[0]
+
+
+def test_the_trickle_of_many_ranks_is_no_activity():
+    def ranks(second):
+        return {rank: {"phase": "saving", "activity": rank + second // 10} for rank in range(64)}
+
+    assert Scene().play(305, ranks)
 
 
 def test_a_silent_rank_is_named_also_during_a_save():

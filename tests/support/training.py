@@ -78,7 +78,8 @@ def trainer_for(world, job):
     job.folder.mkdir(parents=True, exist_ok=True)
     samples, held_out = ([as_sample(row) for row in rows] for rows in (job.rows, job.held_out))
     cfg = config(place | job.settings, job.model)
-    return build_trainer(cfg, world, samples, held_out, Checkpoints(job.folder), job.pretrained)
+    store = Checkpoints(job.folder)
+    return build_trainer(cfg, world, samples, held_out, store, job.pretrained, store.latest())
 
 
 def _train_each(world, jobs):
