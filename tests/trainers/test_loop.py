@@ -47,7 +47,7 @@ def poison_step_2(world, job):
     trainer.engine.model.stock.lm_head.register_forward_hook(
         lambda _, __, logits: logits * torch.nan if (trainer.progress.step, world.rank) == (2, 1) else logits
     )
-    trainer.run(rows.append, lambda: False)
+    trainer.run(rows.append, Pulse())
     return rows
 
 
@@ -79,7 +79,7 @@ def hold_the_writer(world, job):
             release.set()
 
     with mock.patch.object(trainer.checkpointer, "is_due", lambda step: step == 1):
-        trainer.run(record, lambda: False)
+        trainer.run(record, Pulse())
     return seen
 
 
@@ -93,7 +93,7 @@ def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_leak_into_i
 
 def fill_the_disk(world, job):
     with mock.patch("torch.save", side_effect=OSError(28, "No space left on device")):
-        trainer_for(world, job).run(lambda row: None, lambda: False)
+        trainer_for(world, job).run(lambda row: None, Pulse())
 
 
 def test_a_save_that_fails_loses_no_earlier_checkpoint(tmp_path):
