@@ -90,8 +90,8 @@ def test_a_person_reads_the_verdict_last_and_no_secret(say_plan, monkeypatch):
     text = say_plan("recipe=aquila", "hardware=a100_ib")
     assert "96 samples = 16 data × 1 accumulated × 6 at once" in text
     assert "NCCL_ALGO=Ring" in text and "NCCL_API_KEY" not in text and "not-for-the-screen" not in text
-    assert "manyhead.launchers.agent" not in text
-    assert text.split("\n\n")[-1].startswith("It fits") and "one node only" in text.splitlines()[-1]
+    assert "manyhead.launchers.agent  # on each of 2 nodes" in text
+    assert text.split("\n\n")[-1].startswith("It fits")
 
 
 def test_a_folder_with_only_a_config_is_enough_and_an_undeclared_family_is_called_rough(plan, tmp_path):
