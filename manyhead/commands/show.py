@@ -20,12 +20,20 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--metric", metavar="NAME", help="draw this in place of the loss")
     arguments = parser.read(argv)
     if finding.is_sweep(arguments.folder):
-        selection = Selection.open([arguments.folder])
-        parts = [selection.title, text_table(ranking(selection.sweeps[0])), curves_of(selection, arguments.metric)]
+        parts = _about_sweep(Selection.open([arguments.folder]), arguments.metric)
     else:
         parts = _about(Version.open(arguments.folder), arguments.metric)
     say("\n\n".join(filter(None, parts)))
     return 0
+
+
+def _about_sweep(selection: Selection, named: str | None) -> list[str]:
+    """A job that was refused may have no version, so only the sweep knows why."""
+    (sweep,) = selection.sweeps
+    causes = (
+        f"{printable(job.label) or 'The job'} ({job.state}): {_indented(job.cause)}" for job in sweep.jobs if job.cause
+    )
+    return [printable(selection.title), text_table(ranking(sweep)), "\n".join(causes), curves_of(selection, named)]
 
 
 def _about(version: Version, named: str | None) -> list[str]:
@@ -45,6 +53,10 @@ def _failures(version: Version) -> str:
     lines = [f"{len(failures) - FAILURES} earlier failures are in status.json."] * (len(failures) > FAILURES)
     for failure in failures[-FAILURES:]:
         place = f" ({where(failure)})" if where(failure) else ""
-        cause = "\n  ".join(map(printable, failure["cause"].splitlines()))
+        cause = _indented(failure["cause"])
         lines.append(f"Attempt {failure['attempt']} failed after step {failure['step']}{place}: {cause}")
     return "\n".join(lines)
+
+
+def _indented(cause: str) -> str:
+    return "\n  ".join(map(printable, cause.splitlines()))

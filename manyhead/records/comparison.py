@@ -53,7 +53,7 @@ def results(version: Version) -> dict[str, str]:
     tokens, goodput = values(version, "tokens"), version.status.goodput
     return {
         "state": version.status.state,
-        "step": progress(version.last_row.get("step", version.status.step), version.setting("train.steps")),
+        "step": progress(version.last_row.get("step", version.status.step), version.steps),
         **{name: _last(version, name) for name in ("loss", "eval_loss", "indexer_loss")},
         "tokens": figure(sum(tokens)) if tokens else "",
         "tokens/s": figure(speeds[len(speeds) // 2]) if speeds else "",
@@ -72,6 +72,7 @@ def facts(version: Version) -> dict[str, str]:
     model = setting("model.pretrained") or setting("model.config.model_type")
     layout = [choices.get("parallelism"), *degrees, setting("train.precision")] if model else []
     program, *arguments = manifest.get("command") or [""]
+    own = [text for text in manifest.get("overrides", []) if text not in arguments and not text.startswith("search.")]
     found = {
         "name": setting("run_name"),
         "recipe": choices.get("recipe"),
@@ -81,8 +82,7 @@ def facts(version: Version) -> dict[str, str]:
         "started": local_time(manifest["time"]),
         "command": program and shlex.join([Path(program).name, *arguments]),
         "resumed": "; ".join(amendments(version)),
-        "sweep": manifest.get("sweep")
-        and f"{Path(manifest['sweep']).name}: {shlex.join(manifest.get('overrides', []))}",
+        "sweep": manifest.get("sweep") and f"{Path(manifest['sweep']).name}: {shlex.join(own)}".removesuffix(": "),
         "reproduces": manifest.get("parent") and as_typed(manifest["parent"]),
         "verdict": version.verdict,
         "commit": git and git["commit"][:12] + ", with edits" * bool(git.get("dirty")),
@@ -102,12 +102,13 @@ def where(event: dict[str, Any]) -> str:
 
 def ranking(sweep: SweepRecord) -> list[list[str]]:
     """With a header."""
-    return [["", "run", "objective", "state", *sweep.keys]] + [
+    return [["", "run", sweep.metric, "state", "step", *sweep.keys]] + [
         [
             str(position) if job.is_ranked else "",
             job.version.path.name if job.version else "",
-            figure(job.objective),
+            figure(sweep.as_measured(job.objective)),
             job.state,
+            figure(job.step),
             *(job.swept.get(key, "") for key in sweep.keys),
         ]
         for position, job in enumerate(sweep.jobs, 1)

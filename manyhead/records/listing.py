@@ -86,7 +86,7 @@ def entry(version: Version) -> Entry:
         "run_name": version.setting("run_name"),
         "state": status.state,
         "step": row.get("step", status.step),
-        "steps": version.setting("train.steps"),
+        "steps": version.steps,
         "loss": row.get("loss"),
         "eval_loss": row.get("eval_loss"),
         "started": manifest["time"],

@@ -106,6 +106,12 @@ class Version:
         return lookup(self._parse(headings + body) if headings else self.settings, key)
 
     @property
+    def steps(self) -> int | None:
+        """Those that it was to take. At a cut of successive halving, train.steps is only the cut."""
+        steps = self.setting("train.steps")
+        return steps and max(steps, self.manifest.get("uncut_steps", 0))
+
+    @property
     def seconds(self) -> float:
         """In attempts, without the pauses between them."""
         return sum((end - start).total_seconds() for start, end in map(span, self.status.attempts))
@@ -141,8 +147,10 @@ def span(attempt: dict[str, Any]) -> tuple[datetime, datetime]:
 class SweepJob:
     swept: dict[str, str]  # the overrides that set it apart from the other jobs
     state: str
-    objective: float | None
+    objective: float | None  # lower is better, so a metric that is maximised is negated
+    step: int | None  # of the objective
     version: Version | None
+    cause: str | None  # of a failure or a refusal
 
     @property
     def label(self) -> str:
@@ -158,6 +166,8 @@ class SweepJob:
 class SweepRecord:
     path: Path
     jobs: list[SweepJob]  # the best first
+    metric: str
+    maximizes: bool
 
     @classmethod
     def open(cls, path: Path) -> "SweepRecord":
@@ -172,7 +182,9 @@ class SweepRecord:
                 _job(path, job, {key.lstrip("+"): value for key, value in own.items() if key in swept})
                 for job, own in zip(record["jobs"], settings, strict=True)
             ]
-        return cls(path, sorted(jobs, key=lambda job: (not job.is_ranked, job.objective is None, job.objective or 0)))
+            metrics = {score["metric"] for job in record["jobs"] for score in job.get("scores", {}).values()}
+            maximizes = record.get("search", {}).get("direction") == "maximize"
+        return cls(path, sorted(jobs, key=_standing), " or ".join(sorted(metrics)) or "objective", maximizes)
 
     @property
     def name(self) -> str:
@@ -182,12 +194,23 @@ class SweepRecord:
     def keys(self) -> list[str]:
         return list(dict.fromkeys(key for job in self.jobs for key in job.swept))
 
+    def as_measured(self, objective: float | None) -> float | None:
+        return -objective if objective is not None and self.maximizes else objective
+
+
+def _standing(job: SweepJob) -> tuple[bool, int, bool, float]:
+    """Values of different steps do not compare, so a job that ended early comes after those that went further."""
+    return not job.is_ranked, 0 if job.is_ranked else -(job.step or 0), job.objective is None, job.objective or 0
+
 
 def _job(sweep: Path, record: dict[str, Any], swept: dict[str, str]) -> SweepJob:
     version = _find_job(sweep, Path(record["folder"])) if record.get("folder") else None
     state = version.status.state if version and record["state"] in ("running", "queued") else record["state"]
     objective = record.get("objective")
-    return SweepJob(swept, state, objective if is_number(objective) and math.isfinite(objective) else None, version)
+    if not (is_number(objective) and math.isfinite(objective)):
+        return SweepJob(swept, state, None, None, version, record.get("cause"))
+    steps = (score["step"] for score in record.get("scores", {}).values() if score["step"])
+    return SweepJob(swept, state, objective, max(steps, default=None), version, record.get("cause"))
 
 
 def _find_job(sweep: Path, recorded: Path) -> Version | None:

@@ -189,6 +189,15 @@ def test_a_copied_sweep_is_ranked_from_its_own_jobs(run, outputs):
     assert listed(run, "s/sweep_1") == ["s/v1", "s/v2"]
 
 
+def test_a_sweep_shows_why_a_job_was_refused_and_how_far_a_cut_one_came(run, outputs):
+    file = write_sweep(outputs / "s", [({"optim.lr": 1}, "refused", None)]) / "sweep.json"
+    file.write_text(file.read_text().replace('"refused"', '"refused", "cause": "The data changed."'))
+    assert "(refused): The data changed." in run("show", "s/sweep_1")
+
+    write_run(outputs / "cut/v1", {"train.steps": 2}, [{"step": 1}, {"step": 2}], uncut_steps=16)
+    assert "2/16" in run("runs", "cut") and "2/16" in run("show", "cut/v1")
+
+
 def write_log(file, text):
     file.parent.mkdir(exist_ok=True)
     with file.open("ab") as log:

@@ -132,6 +132,7 @@ def test_halving_finds_the_winner_in_half_the_steps(unbroken, tmp_path):
     assert summary(sweep)[0] == summary(unbroken[0])[0]
     for job, run, whole in zip(jobs(sweep), versions(sweep), versions(unbroken[0]), strict=True):
         assert run.curve() == whole.curve()[: len(run.rows())]
+        assert run.json("manifest")["uncut_steps"] == STEPS
         assert run.weights() == whole.weights() if job["state"] == "finished" else not any(run.folder.glob("model*"))
 
 

@@ -5,6 +5,8 @@ from html.parser import HTMLParser
 import pytest
 
 from manyhead.conf.errors import Refusal
+from manyhead.records.comparison import ranking
+from manyhead.records.reading import SweepRecord
 from manyhead.records.report import write_report
 from tests.support.browser import chromium
 from tests.support.cli import wait_until
@@ -69,6 +71,27 @@ def test_a_cell_shows_the_best_over_further_keys(tmp_path):
         [2, None],
         [None, 4],
     ]
+
+
+def test_a_metric_that_is_maximised_shows_as_it_was_measured(tmp_path):
+    ends = [("finished", 0.5, 20), ("finished", 0.75, 20), ("pruned", 0.25, 5), ("pruned", 0.125, 10)]
+    jobs = [({"optim.lr": n + 1}, state, -value) for n, (state, value, _) in enumerate(ends)]
+    record = json.loads((file := write_sweep(tmp_path / "e", jobs) / "sweep.json").read_text())
+    for job, (_, value, step) in zip(record["jobs"], ends, strict=True):
+        job["scores"] = {str(step): {"metric": "accuracy", "value": value, "step": step}}
+    file.write_text(json.dumps(record | {"search": {"direction": "maximize"}}))
+
+    assert [row[1:5] for row in ranking(SweepRecord.open(file.parent))] == [
+        ["run", "accuracy", "state", "step"],
+        ["v2", "0.75", "finished", "20"],
+        ["v1", "0.5", "finished", "20"],
+        ["v4", "0.125", "pruned", "10"],
+        ["v3", "0.25", "pruned", "5"],
+    ]
+    page = write_report([file.parent])
+    (heat,) = figures(page, "heat")[0]["data"]
+    assert (heat["z"], heat["zmin"], heat["zmax"]) == ([[0.5, 0.75, None, None]], 0.5, 0.75)
+    assert heat["reversescale"] and "accuracy <b>0.75</b>. Higher is better" in page.read_text()
 
 
 def test_a_sweep_in_which_nothing_has_started(tmp_path):

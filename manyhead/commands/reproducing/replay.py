@@ -165,7 +165,7 @@ class Replay:
     def _schedule_follows(self, length: int) -> bool:
         """Another length makes another schedule, as in a new run, unless the schedule had a length of its own."""
         first = self.parent.values(resumes=0)
-        was_derived = first["optim"]["schedule_steps"] == first["train"]["steps"]
+        was_derived = first["optim"]["schedule_steps"] == self.manifest.get("uncut_steps", first["train"]["steps"])
         is_new = length != self.latest["train"]["steps"]
         return was_derived and is_new and not self.command_line.gives("optim.schedule_steps")
 
@@ -195,6 +195,8 @@ class Replay:
 
     def _notes(self) -> dict[str, Any]:
         notes: dict[str, Any] = {"parent": str(self.parent.path), "parent_id": self.manifest["id"]}
+        if (uncut := self.manifest.get("uncut_steps")) and uncut == self.legs[0].cfg.optim.schedule_steps:
+            notes["uncut_steps"] = uncut
         if self.code:
             notes["git"] = self.manifest["git"]
             if kernels := self.manifest.get("kernels"):  # one that was replaced then stays replaced

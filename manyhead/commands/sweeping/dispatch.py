@@ -88,8 +88,8 @@ class Dispatcher:
             if not (entry.run and has_reached(entry.run, cut or entry.steps)):
                 return False
             entry.note_score(cut, score(entry.run, self.sweep.search.metric, cut or entry.steps))
-            entry.state, entry.cause = "paused" if cut else "finished", None
-            entry.objective = self.sweep.objective(entry.score_at(cut))
+            entry.state, entry.cause = "finished" if entry.score_at(None) else "paused", None
+            entry.objective = self.sweep.objective(entry.score_at(None) or entry.score_at(cut))
         return True
 
     def _seat_waiting_jobs(self) -> None:

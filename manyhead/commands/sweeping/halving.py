@@ -31,6 +31,7 @@ def cut_at(steps: int, share: Fraction) -> int | None:
 def halve(sweep: SweepFolder, run: Callable[[Goals], None]) -> None:
     """Every decision follows from the recorded scores, so a sweep that is resumed makes the same ones."""
     alive = list(sweep.jobs)
+    run([(entry, None) for entry in alive if entry.state == "finished"])  # it stays ranked, also under a new metric
     for share in shares(sweep.search):
         if len(alive) < 2:
             break

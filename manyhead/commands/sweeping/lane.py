@@ -78,6 +78,7 @@ def _run(sweep: SweepFolder, entry: Entry, cut: int | None, fleet: Fleet, compos
         assign(values, key, value)
     job.composition.cfg = from_values(values)
     notes = {"sweep": sweep.folder, "sweep_id": sweep.id, "job": entry.number, "overrides": entry.overrides}
+    notes |= {"uncut_steps": entry.steps} if cut else {}
     job.launch(fleet, recorded, git=sweep.git, **notes)
     return {}
 

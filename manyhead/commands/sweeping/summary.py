@@ -9,6 +9,7 @@ from manyhead.conf.overrides import parse
 from manyhead.launchers.console import command_name, say
 from manyhead.records.files import write_text
 from manyhead.records.report import write_report
+from manyhead.records.status import Status
 from manyhead.records.sweep_folder import Entry, SweepFolder
 from manyhead.records.tables import as_typed, csv_table, figure, text_table
 
@@ -33,7 +34,7 @@ def conclude(sweep: SweepFolder) -> int:
     if len(metrics) > 1:
         log.warning("The jobs are ranked by different metrics. Resume the sweep with search.metric to choose one.")
     if sweep.search.halving:
-        taken = sum(entry.latest.step or 0 for entry in sweep.jobs if entry.latest)
+        taken = sum(Status.read(entry.run).step for entry in sweep.jobs if entry.run)
         say(f"The jobs took {taken:,} of their {sum(entry.steps or 0 for entry in sweep.jobs):,} steps.")
     if report:
         say(f"The plots are in {report}")

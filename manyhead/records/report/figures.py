@@ -199,29 +199,30 @@ def heat_map(sweep: SweepRecord) -> dict[str, Any] | None:
     low, middle = objectives[0], objectives[len(objectives) // 2]
     ceiling = middle + 3 * (middle - low) if middle > low else math.inf  # or a diverged job would flatten the rest
     high = min(objectives[-1], ceiling)
+    worst = high if high > low else low + 1
 
     notes = []
     for y, row in enumerate(cells):
         for x, job in enumerate(row):
             if job and len(columns) <= 12:
                 is_dark = job.is_ranked and (job.objective or 0) - low <= 0.45 * (high - low)
-                words = (
-                    figure(job.objective) if job.is_ranked else text(job.state if job.state != "finished" else "nan")
-                )
+                state = text(job.state if job.state != "finished" else "nan")
+                words = figure(sweep.as_measured(job.objective)) if job.is_ranked else state
                 font = {"color": "#fff" if is_dark else "#111827" if job.is_ranked else "#6b7280", "size": 13}
                 words = f"<b>{words} ★</b>" if job is sweep.jobs[0] else words
                 notes.append({"x": x, "y": y, "text": words, "showarrow": False, "font": font})
     trace = {
         "type": "heatmap",
-        "z": [[job.objective if job and job.is_ranked else None for job in row] for row in cells],
+        "z": [[sweep.as_measured(job.objective) if job and job.is_ranked else None for job in row] for row in cells],
         "hovertext": [[text(job.label) if job else "" for job in row] for row in cells],
         "hovertemplate": "%{hovertext}<br><b>%{z:.5g}</b><extra></extra>",
         "hoverongaps": False,
         "colorscale": [[0, "#1e3a8a"], [0.45, "#3b82f6"], [1, "#e6effe"]],
         "colorbar": {"thickness": 10, "outlinewidth": 0},
         "showscale": high > low,
-        "zmin": low,
-        "zmax": high if high > low else low + 1,
+        "reversescale": sweep.maximizes,
+        "zmin": -worst if sweep.maximizes else low,
+        "zmax": -low if sweep.maximizes else worst,
         "xgap": 3,
         "ygap": 3,
     }

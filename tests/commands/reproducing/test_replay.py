@@ -91,6 +91,15 @@ def test_resumes_are_replayed_at_their_steps_and_overrides_hold_throughout(worke
     assert (record["verdict"], record["step"], drift_of(record)) == ("diverged", 3, {"settings": True})
 
 
+def test_a_longer_repeat_of_a_job_that_halving_cut_gets_a_longer_schedule(workers):
+    run = original("optim.schedule_steps=12")
+    reproduced(run, "train.steps=20")
+    run.write_manifest(run.manifest() | {"uncut_steps": 12})
+    reproduced(run)
+    reproduced(RunFolder(run.path.with_name("v3")), "train.steps=20")
+    assert [cfg.optim.schedule_steps for _, cfg in workers.launches] == [12, 12, 12, 20]
+
+
 def test_a_verdict_says_what_it_left_out():
     record = reproduced(original(), "--steps", "2")
     assert record["compared"] == {"steps": 2, "figures": ["lr", "loss"], "weights": None}

@@ -6,6 +6,7 @@ from copy import deepcopy
 
 import pytest
 
+from manyhead.commands.sweeping.dispatch import Dispatcher
 from manyhead.commands.sweeping.halving import halve
 from manyhead.commands.sweeping.scoring import score
 from manyhead.commands.sweeping.summary import table
@@ -65,6 +66,15 @@ def test_halving_ends_the_same_wherever_it_is_interrupted():
             play(broken := sweep_of(7), loss, budget)
         play(broken := deepcopy(broken), loss)
         assert broken == whole
+
+
+def test_a_job_that_has_finished_stays_ranked_where_a_new_metric_would_have_cut_it(tmp_path):
+    sweep = sweep_of(2, steps=2, metric="error", first_cut=0.5)
+    for entry, errors in zip(sweep.jobs, [(9, 1), (3, 2)], strict=True):
+        rows = [{"step": step, "error": error} for step, error in enumerate(errors, 1)]
+        entry.state, entry.folder = "finished", str(write_run(tmp_path / f"v{entry.number}", {"train.steps": 2}, rows))
+    halve(sweep, Dispatcher(sweep, None).run)
+    assert [(entry.state, entry.objective) for entry in sweep.jobs] == [("finished", 1), ("finished", 2)]
 
 
 def test_a_score_is_the_last_value_up_to_the_step(tmp_path):
