@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BeforeValidator
@@ -19,6 +20,7 @@ RUN_DIR = "{run_dir}"  # what ${run_dir} is frozen as, since the folder is claim
 
 # Narrower than for settings: --eos_token and --json-key are no secrets.
 _SECRET_FLAG = re.compile(r"^-*token$|(hub|hf|auth|access)_token$|(api|access|wandb)_?key$|password$|secret$")
+_OUTPUT_FLAG = re.compile(r"(^|[._])((output|out|save|dump|checkpoint|ckpt|work)_?(dir|folder)|save_path)$|^save$")
 
 
 def _as_words(value: Any) -> Any:
@@ -50,6 +52,15 @@ def script_of(cfg: "Config") -> Script:
     return cfg.script
 
 
+def first_line(program: Path) -> bytes:
+    with program.open("rb") as opened:
+        return opened.readline(200)
+
+
+def is_python_file(program: Path) -> bool:
+    return program.suffix.lower() == ".py" or bool(re.match(rb"#!.*python", first_line(program)))
+
+
 def take_program_from_args(script: Script) -> None:
     """`-- train.py --lr 1` and `-- -m train --lr 1` name the program too."""
     match script.path or script.module, script.args:
@@ -59,6 +70,24 @@ def take_program_from_args(script: Script) -> None:
             script.path, script.args = path, rest
 
 
+def _flags_like(pattern: re.Pattern[str], args: list[str]) -> Iterator[tuple[str, str]]:
+    """Each with its value. Switches are left out."""
+    for word, following in pairwise([*args, "-"]):
+        name, equals, value = word.partition("=")
+        value = value if equals else following if word.startswith("-") and not following.startswith("-") else ""
+        if pattern.search(name.lower().replace("-", "_").lstrip("_")) and value.lower() not in ("", "true", "false"):
+            yield name, value
+
+
+def shared_output_warnings(args: list[str]) -> Iterator[str]:
+    for name, value in _flags_like(_OUTPUT_FLAG, args):
+        if RUN_DIR not in value:
+            yield (
+                f"{name} {value} is outside the run's folder. Runs that share it, as the jobs of a sweep may, "
+                "overwrite or continue each other's checkpoints. '${run_dir}/out' gives each its own."
+            )
+
+
 def script_problems(script: Script) -> Iterator[str]:
     if not (script.path or script.module):
         yield "There is no program. Give script.path=FILE or script.module=NAME, and its arguments after `--`."
@@ -66,15 +95,7 @@ def script_problems(script: Script) -> Iterator[str]:
         yield "script.path and script.module both name the program. Keep one."
     elif script.module and not all(part.isidentifier() for part in script.module.split(".")):
         yield f"script.module={script.module} is no module's name. For a file, give script.path."
-    for word, following in pairwise([*script.args, "-"]):
-        name, equals, value = word.partition("=")
-        value = value if equals else following if word.startswith("-") and not following.startswith("-") else ""
-        if _SECRET_FLAG.search(name.lower().replace("-", "_").lstrip("_")) and value.lower() not in (
-            "",
-            "true",
-            "false",
-        ):
-            yield refusal_of_secret(name)
+    yield from (refusal_of_secret(name) for name, _ in _flags_like(_SECRET_FLAG, script.args))
     if any(re.search(r"//[^/:@]+:[^/@]+@|hf_[^\W_]{30}", word) for word in script.args):
         yield refusal_of_secret("An argument with a password or a token")
     for name, pattern in script.metrics.items():

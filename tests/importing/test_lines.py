@@ -83,6 +83,13 @@ def test_secrets_reach_neither_recipe_nor_report(monkeypatch):
     assert result.warns("--api-key holds a secret")
 
 
+def test_a_script_is_warned_of_arguments_that_cannot_be_the_same_everywhere():
+    result = imported("torchrun job.py --output_dir out --node-rank 0 --lora_rank 8")
+    assert result.warns("--output_dir out is outside")
+    assert result.warns("Every rank gets --node-rank 0")
+    assert len(result.draft.warnings) == 2
+
+
 def test_only_tuning_variables_and_those_that_are_named_are_taken():
     environment = {"HOME": "/home/me", "CUDA_HOME": "/cuda", "NCCL_DEBUG": "info", "MY_A": "1", "TORCH_X": "${y}"}
     recipe = OmegaConf.create(imported("env B=2 torchrun job.py", environment, named_variables=["MY_*"]).text)

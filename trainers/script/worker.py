@@ -11,13 +11,12 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import psutil
 
 from manyhead.conf.errors import Refusal
 from manyhead.conf.schema import known
-from manyhead.conf.script import RUN_DIR, Script, script_of
+from manyhead.conf.script import RUN_DIR, Script, is_python_file, script_of
 from manyhead.records.own_code import OwnCode
 from manyhead.records.pulse import Pulse
 from manyhead.records.reports import Reports
@@ -78,7 +77,7 @@ def _log_to_console_alone() -> None:
 
 def _program(script: Script, own: OwnCode | None) -> list[str]:
     copy = own.folder / own.program if own and own.program else None
-    if copy and not _is_python(copy):
+    if copy and not is_python_file(copy):
         copy.chmod(0o755)
         return ["bash", str(copy)] if copy.suffix == ".sh" and copy.read_bytes()[:2] != b"#!" else [str(copy)]
     working_folder = [known(script.cwd)] if script.module else []  # as `python -m` has it
@@ -90,12 +89,6 @@ def _program(script: Script, own: OwnCode | None) -> list[str]:
         "copy": own and str(own.folder),
     }
     return [sys.executable, start.__file__, json.dumps(settings)]
-
-
-def _is_python(file: Path) -> bool:
-    with file.open("rb") as opened:
-        first = opened.readline(200)
-    return file.suffix == ".py" or (first.startswith(b"#!") and b"python" in first)
 
 
 def _follow(process: psutil.Popen, output: Output, pulse: Pulse, is_python: bool) -> int:

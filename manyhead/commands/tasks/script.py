@@ -1,6 +1,8 @@
 """`task=script`: any program that torchrun could start."""
 
+import contextlib
 import logging
+import os
 import re
 import shlex
 from collections.abc import Iterator
@@ -14,7 +16,16 @@ from manyhead.commands.plugging import can_be_imported, import_roots
 from manyhead.commands.tasks.own import OwnTask
 from manyhead.conf.compose import Composer, Composition
 from manyhead.conf.schema import Config, known
-from manyhead.conf.script import RUN_DIR, Script, script_of, script_problems, take_program_from_args
+from manyhead.conf.script import (
+    RUN_DIR,
+    Script,
+    first_line,
+    is_python_file,
+    script_of,
+    script_problems,
+    shared_output_warnings,
+    take_program_from_args,
+)
 from manyhead.conf.secrets import is_secret, secrets_in
 from manyhead.launchers.fleet import Fleet
 from manyhead.launchers.program import ScriptProgram
@@ -27,6 +38,8 @@ from manyhead.records.run_folder import RunFolder
 log = logging.getLogger(__name__)
 
 COPIED = {".json", ".jsonl", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".txt", ".csv", ".tsv", ".py", ".jinja"}
+_STARTERS = re.compile(r"python[\d.]*|torchrun|deepspeed|accelerate|srun|mpirun|(ba)?sh")
+_STARTS_RANKS = re.compile(rb"(?m)^[^#\n]*\b(torchrun|torch\.distributed\.(run|launch)|accelerate launch)\b")
 _HOLDS_A_SECRET = re.compile(
     r"(?i)((api|private|access|wandb)_?key|(hub|hf|auth|access)_token|password|secret)\W{1,4}\w{8}"
 )
@@ -41,12 +54,19 @@ class ScriptTask(OwnTask):
         script = _with_program(cfg)
         yield from super().settings_problems(composition)
         yield from script_problems(script)
+        if _repeats_program(script):
+            yield f"{script.name} is the program already, and would be its own argument. Give only what follows it."
 
     def input_problems(self, cfg: Config) -> Iterator[str]:
         script = _with_program(cfg)
         folder = Path(anchored(script.cwd or "."))
         if script.path and not (file := folder / Path(script.path).expanduser()).is_file():
-            yield f"script.path={script.path}: there is no file {file}. For a module, give script.module."
+            if _STARTERS.fullmatch(script.path):
+                yield f"Leave out {script.path} and its options, since manyhead starts the ranks: `-- train.py --lr 1`."
+            else:
+                yield f"script.path={script.path}: there is no file {file}. For a module, give script.module."
+        elif script.path and os.access(file, os.R_OK) and not is_python_file(file):
+            yield from _executable_problems(file)
         if script.module and not can_be_imported(script.module, import_roots(cfg, folder)):
             yield f"script.module={script.module} is not installed, in {folder}, or on PYTHONPATH. Check its name."
 
@@ -75,9 +95,11 @@ class ScriptTask(OwnTask):
         return collect(roots, modules, program, include, leave_out=Path(cfg.output_root).resolve())
 
     def prepare(self, composer: Composer, composition: Composition, own_code: dict[Path, bytes]) -> Job:
-        named, copies = named_files(script_of(composition.cfg))
+        named, copies = named_files(script := script_of(composition.cfg))
+        if script.path and script.path.endswith(".sh") and composition.cfg.world_size > 1:
+            _warn_of_a_launcher(Path(script.path))
         fingerprints = {f"file {name}": file["digest"] for name, file in named.items()}
-        prepared = {"files": [script_of(composition.cfg).cwd], "named": named}
+        prepared = {"files": [script.cwd], "named": named}
         return Job(composition, prepared, fingerprints, copies_of(composer, composition.cfg, own_code) | copies)
 
     def files_to_read(self, prepared: dict[str, Any]) -> list[str]:
@@ -92,6 +114,8 @@ class ScriptTask(OwnTask):
             script.cwd,
             shlex.join([*["-m"] * bool(script.module), script.name, *words]),
         )
+        for warning in shared_output_warnings(script.args):
+            log.warning("%s", warning)
 
     def resume(self, run: RunFolder, composition: Composition, fleet: Fleet, step: int | None) -> Resume:
         resume, script = super().resume(run, composition, fleet, step), script_of(composition.cfg)
@@ -108,6 +132,32 @@ def _with_program(cfg: Config) -> Script:
     cfg.script = cfg.script or Script()
     take_program_from_args(cfg.script)
     return cfg.script
+
+
+def _executable_problems(file: Path) -> Iterator[str]:
+    first = first_line(file)
+    if not (first.startswith(b"#!") or file.suffix == ".sh"):
+        if b"\0" not in first:  # or it is a binary
+            yield f"{file} does not say what runs it. Give it a first line such as #!/bin/bash, or a name in .py."
+    elif b"\r" in first:
+        yield f"{file} has Windows line ends, which a shell takes for part of a word. Convert it with dos2unix."
+
+
+def _warn_of_a_launcher(shell_script: Path) -> None:
+    with contextlib.suppress(OSError):  # a later job of a sweep needs only the copy
+        if found := _STARTS_RANKS.search(shell_script.read_bytes()):
+            text = "%s calls %s, and every rank runs it. Put `import --` before that line, to run only its program."
+            log.warning(text, shell_script.name, found[1].decode())
+
+
+def _repeats_program(script: Script) -> bool:
+    """As when a resume is given the whole of the first launch's line."""
+    if script.module:
+        return script.args[:2] == ["-m", script.module]
+    files = {
+        os.path.normpath(Path(anchored(script.cwd or "."), word)) for word in [script.path or "", *script.args[:1]]
+    }
+    return bool(script.path and script.args) and len(files) == 1
 
 
 def named_files(script: Script) -> tuple[dict[str, dict[str, Any]], dict[Path, bytes]]:

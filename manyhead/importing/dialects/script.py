@@ -1,9 +1,12 @@
 """Any program, as it is, under `recipe=script`."""
 
+from manyhead.conf.script import shared_output_warnings
 from manyhead.importing.draft import SECRET, Draft
 from manyhead.importing.line import Line
 from manyhead.importing.table import Verdict
-from manyhead.importing.words import Flag, flag_of, groups, is_flag
+from manyhead.importing.words import Flag, flag_of, flags_of_line, groups, is_flag
+
+_PLACES = ("rank", "node_rank", "machine_rank", "local_rank")
 
 
 def translate(line: Line, draft: Draft) -> None:
@@ -18,6 +21,11 @@ def translate(line: Line, draft: Draft) -> None:
             draft.enter(Flag(name), Verdict.NOT_NEEDED, SECRET)
             draft.warn(f"{name} holds a secret, which is left out. Let the program read it from the environment.")
     draft.set({"script.module" if line.is_module else "script.path": line.program, "script.args": arguments})
+    for warning in shared_output_warnings(arguments):
+        draft.warn(warning)
+    for flag in flags_of_line(arguments):
+        if flag.name in _PLACES:
+            draft.warn(f"Every rank gets {flag}. Let the program read RANK, GROUP_RANK or LOCAL_RANK instead.")
     if line.passes_local_rank:
         draft.warn(f"{line.launcher} adds a --local-rank argument. Here the program must read LOCAL_RANK instead.")
 

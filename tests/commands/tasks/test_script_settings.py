@@ -7,6 +7,7 @@ from manyhead.commands.job import Job
 from manyhead.conf.errors import Refusal
 from manyhead.conf.frozen import to_values
 from manyhead.conf.overrides import parse
+from manyhead.conf.script import shared_output_warnings
 from manyhead.records.run_folder import RunFolder
 from tests.support.scripts import COMPOSER, checked, overrides_of, write
 
@@ -67,6 +68,46 @@ def test_a_script_needs_its_recipe_and_one_list_of_arguments():
         checked("--", "train.py")
     with pytest.raises(Refusal, match="Keep one"):
         overrides_of("script.args=[a]", "--", "b")
+
+
+@pytest.mark.parametrize(
+    ("words", "problem"),
+    [
+        ("script.path=train.py -- ./train.py --lr 1", "train.py is the program already"),
+        ("script.module=pkg.main -- -m pkg.main", "pkg.main is the program already"),
+        ("-- torchrun --nproc_per_node 2 train.py", "Leave out torchrun and its options"),
+        ("-- python3 train.py", "Leave out python3"),
+    ],
+)
+def test_a_whole_launch_line_is_not_taken_for_arguments(words, problem):
+    with pytest.raises(Refusal, match=problem):
+        checked("recipe=script", *words.split())
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"), [(b"#!/bin/sh\r\nls\r\n", "Windows line ends"), (b"ls\n", "what runs it")]
+)
+def test_a_file_that_cannot_be_started_is_refused(text, problem, tmp_path):
+    (tmp_path / "job").write_bytes(text)
+    with pytest.raises(Refusal, match=problem):
+        checked("recipe=script", "--", "job")
+    (tmp_path / "job.PY").write_bytes(text)
+    assert checked("recipe=script", "--", "job.PY").cfg.script.name == "job.PY"
+
+
+def test_a_shell_script_that_starts_ranks_itself_gets_a_warning(tmp_path, caplog):
+    write(tmp_path, {"rank.sh": "python train.py  # not torchrun", "all.sh": "set -e\nexec torchrun train.py"})
+    for name in ("rank.sh", "all.sh"):
+        Job.prepare(COMPOSER, checked("recipe=script", "cluster.devices=2", "--", name))
+    assert "all.sh calls torchrun" in caplog.text
+    assert "rank.sh" not in caplog.text
+
+
+def test_outputs_outside_the_run_get_a_warning():
+    shared = "--output_dir a --save=b --job.dump-folder c trainer.out_dir=d"
+    harmless = "--save_dir {run_dir}/e --overwrite_output_dir true --overwrite_output_dir --save_steps 5 --data_dir f"
+    warnings = shared_output_warnings(f"{shared} {harmless}".split())
+    assert [warning.split()[1] for warning in warnings] == ["a", "b", "c", "d"]
 
 
 def test_small_named_files_are_copied_but_no_credentials(tmp_path, monkeypatch):
