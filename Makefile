@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PARALLEL ?= --numprocesses=logical --maxprocesses=4
 
-.PHONY: install run test lint
+.PHONY: install run test lint bench bench-gpu
 
 install: .venv/.installed
 
@@ -11,6 +11,12 @@ run: install
 
 test: install
 	$(BIN)/python -m pytest $(PARALLEL)
+
+bench: install
+	$(BIN)/python -m benchmarks.side_by_side $(BENCH)
+
+bench-gpu: install
+	$(BIN)/python -m benchmarks.side_by_side --gpu $(BENCH)
 
 lint: install
 	$(BIN)/ruff check .

@@ -16,9 +16,9 @@ import tempfile
 import time
 from pathlib import Path
 
+from manyhead.records.metrics import is_measured
 from manyhead.records.run_folder import RunFolder
 from manyhead.records.status import Status
-from manyhead.records.trackers import MEASURED
 
 COMMAND = [sys.executable, str(Path(__file__).parents[1] / "run.py")]
 SETTINGS = ["cluster.devices=2", "parallelism=fsdp", "tracker=none", "checkpoint.every=5", "cluster.max_restarts=99"]
@@ -81,7 +81,7 @@ def kill_repeatedly(
 
 
 def outcome(run: RunFolder) -> tuple[bytes, list[dict[str, object]]]:
-    rows = [{name: row[name] for name in row.keys() - MEASURED} for row in run.metrics.rows()]
+    rows = [{name: row[name] for name in row if not is_measured(name)} for row in run.metrics.rows()]
     return (run.model / "model.safetensors").read_bytes(), rows
 
 

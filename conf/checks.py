@@ -29,6 +29,7 @@ def config_problems(cfg: Config, command_line: Layer) -> Iterator[str]:
     else:
         yield from layout_problems(cfg)
     yield from _batch(cfg)
+    yield from profile_problems(cfg, command_line)
     yield from deepspeed_problems(cfg)
 
 
@@ -55,6 +56,16 @@ def input_settings_problems(cfg: Config, command_line: Layer) -> Iterator[str]:
     yield from _model(cfg)
     yield from _training(cfg)
     yield from _without_effect(cfg, command_line)
+
+
+def profile_problems(cfg: Config, command_line: Layer, done: int = 0) -> Iterator[str]:
+    """`done` steps have been taken. What an earlier launch asked for need not hold for this one."""
+    train = cfg.train
+    if command_line.gives("train.profile") and train.steps:
+        for step in (step for step in train.profile if not done < step <= train.steps):
+            yield f"train.profile names step {step}, which this launch never takes. Name {done + 1} to {train.steps}."
+    if command_line.gives("train.profile_ranks") and not (0 <= max(train.profile_ranks, default=-1) < cfg.world_size):
+        yield f"train.profile_ranks must name some of the ranks 0 to {cfg.world_size - 1}."
 
 
 def looks_like_path(name: str) -> bool:
@@ -87,8 +98,8 @@ def _model(cfg: Config) -> Iterator[str]:
 def _training(cfg: Config) -> Iterator[str]:
     if not (cfg.train.steps or cfg.train.epochs):
         yield "The run has no length. Give train.steps or train.epochs."
-    if cfg.kernels == "fused" and cfg.data.mask_documents and (cfg.parallelism.cp > 1 or is_sparse(cfg.model.config)):
-        yield "Ring and sparse attention have no fused kernel for data.mask_documents=true. Set kernels=auto."
+    if cfg.kernels == "fused" and cfg.data.mask_documents and is_sparse(cfg.model.config):
+        yield "Sparse attention has no fused kernel for data.mask_documents=true. Set kernels=auto."
     if cfg.optim.min_lr > cfg.optim.lr and cfg.optim.schedule != "constant":
         yield f"optim.min_lr={cfg.optim.min_lr} is above optim.lr={cfg.optim.lr}, so the rate would rise. Lower it."
 
@@ -128,6 +139,7 @@ def _without_effect(cfg: Config, command_line: Layer) -> Iterator[str]:
         (["model.balance_loss"], not (model.balance_loss and warms_up), "in the dense stage"),
         (["train.eval_every"], held_out, "without evaluation data; give data.split or data.eval_path"),
         (["train.loss_scale", "train.loss_scale_window"], train.precision == "fp16", "without train.precision=fp16"),
+        (["train.profile_ranks"], train.profile, "without train.profile"),
         (["optim.decay_fraction"], cfg.optim.schedule == "wsd", "without optim.schedule=wsd"),
         (["export.dtype", "export.shard_gib", "export.merge_lora"], cfg.export.enabled, "with export.enabled=false"),
         (["export.merge_lora"], model.lora or not cfg.export.merge_lora, "without model.lora"),

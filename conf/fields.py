@@ -26,6 +26,8 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_n
 BelowOne = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_bool)]
 Share = Annotated[float, Field(gt=0, le=1), BeforeValidator(_not_bool)]
 Names = Annotated[list[str], BeforeValidator(_as_list)]  # one name stands for a list of one
+Sizes = Annotated[list[Size], BeforeValidator(_as_list)]
+Counts = Annotated[list[Count], BeforeValidator(_as_list)]
 Variables = dict[str, Annotated[str, BeforeValidator(_as_text)] | None]  # null unsets
 Precision = Literal["fp32", "bf16", "fp16"]
 

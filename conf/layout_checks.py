@@ -75,15 +75,31 @@ def default_micro_batch(cfg: Config) -> int:
 
 
 def packs_by_default(cfg: Config) -> bool:
-    """Ring attention and sparse attention keep packed samples apart too, but give up their fused kernels for it."""
-    fields = cfg.model.config
-    return fields.get("model_type") in PACKABLE and cfg.parallelism.cp == 1 and not is_sparse(fields)
+    """Sparse attention keeps packed samples apart too, but gives up its fused kernels for it."""
+    return cfg.model.config.get("model_type") in PACKABLE and not is_sparse(cfg.model.config)
+
+
+def compiles(cfg: Config) -> bool:
+    """Unasked, only on CUDA: the CPU gains nothing from it, and Ascend has fused kernels of its own."""
+    if cfg.train.compile is not None:
+        return cfg.train.compile
+    return cfg.hardware.device == "cuda" and not _why_not_compiled(cfg)
+
+
+def _why_not_compiled(cfg: Config) -> str | None:
+    if cfg.kernels == "plain":
+        return "contradicts kernels=plain"
+    if cfg.train.deterministic:
+        return "tunes its code to the first batch that it sees, which train.deterministic rules out"
+    return "is not offered on Ascend" if cfg.hardware.device == "npu" else _why_not_splittable(cfg)
 
 
 def _unsupported_settings(cfg: Config) -> Iterator[str]:
     train, model_type = cfg.train, cfg.model.config.get("model_type")
     if train.offload_attention and (lack := _why_not_splittable(cfg)):
         yield f"train.offload_attention {lack}. Set it to false."
+    if train.compile and (lack := _why_not_compiled(cfg)):
+        yield f"train.compile {lack}. Set it to false."
     if train.recompute == "mlp" and model_type and model_type not in FAMILIES:
         yield f"train.recompute=mlp does not know the MLP of a {model_type} model. Set train.recompute=layer."
     if train.recompute == "mlp" and cfg.model.config.get("router_jitter_noise"):

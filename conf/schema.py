@@ -13,6 +13,7 @@ from manyhead.conf.features import Features
 from manyhead.conf.fields import (
     BelowOne,
     Count,
+    Counts,
     Names,
     NonNegative,
     Positive,
@@ -20,6 +21,7 @@ from manyhead.conf.fields import (
     Section,
     Share,
     Size,
+    Sizes,
     Variables,
 )
 from manyhead.conf.layout import Parallelism
@@ -137,6 +139,9 @@ class Train(Section):
     eval_every: Size | None = None
     max_skipped_steps: Size = 3  # this many non-finite steps in a row fail the run
     deterministic: bool = False
+    compile: bool | None = None  # torch.compile for each layer; null does it on CUDA, where the run allows it
+    profile: Sizes = field(default_factory=list)  # the steps whose traces go to profiles/
+    profile_ranks: Counts = field(default_factory=lambda: [0])
 
 
 @dataclass

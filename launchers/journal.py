@@ -6,7 +6,7 @@ import socket
 import time
 
 from manyhead.launchers.work import Work
-from manyhead.records.metrics import Metrics
+from manyhead.records.metrics import Metrics, Row
 from manyhead.records.status import Status
 from manyhead.records.trackers import Tracking
 
@@ -31,7 +31,7 @@ class Journal:
     def continue_after(self, step: int) -> None:
         self.status.step = self.status.attempts[-1]["from_step"] = step
         self.metrics = Metrics(self.run.metrics.path)
-        self._kept_seconds = sum(row.get("step_time") or 0 for row in self.metrics.new_rows())
+        self._kept_seconds = sum(map(_useful_seconds, self.metrics.new_rows()))
         self.tracking = self.tracking or Tracking(self.run.config(), self.run)
         self.write()
 
@@ -44,7 +44,7 @@ class Journal:
         for row in self.work.new_rows(self.metrics, is_last) if self.tracking else ():
             self.status.step, attempt = row["step"], self.status.attempts[-1]
             attempt["from_step"] = min(attempt["from_step"], max(row["step"] - 1, 0))  # a script decides that itself
-            self._kept_seconds += row.get("step_time") or 0
+            self._kept_seconds += _useful_seconds(row)
             self.work.show(row)
             assert self.tracking
             self.tracking.add(row)
@@ -59,3 +59,7 @@ class Journal:
             self.status.goodput = round(min(self._kept_seconds / wall, 1), 4)
         with contextlib.suppress(OSError):  # a disk that is full for a moment is no reason to end the workers
             self.status.write(self.run)
+
+
+def _useful_seconds(row: Row) -> float:
+    return (row.get("step_time") or 0) - (row.get("checkpoint_time") or 0)

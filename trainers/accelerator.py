@@ -3,13 +3,16 @@
 import os
 import resource
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from manyhead.conf.errors import Refusal
+from manyhead.trainers.kernels.attention import document_attention, varlen_flash
+from manyhead.trainers.kernels.compiler import compiled_form, compiled_layer
 from manyhead.trainers.kernels.registry import KERNELS, Fused
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -27,6 +30,16 @@ class Accelerator:
 
     def synchronize(self) -> None:
         """Wait for the work that is queued on the device."""
+
+    def mark(self) -> Any:
+        """The moment at which the computation that is queued so far ends."""
+        return time.perf_counter()
+
+    def seconds_between(self, first: Any, second: Any) -> float:
+        return second - first
+
+    def profiler(self) -> Any:
+        return torch.profiler.profile(record_shapes=True)
 
     def peak_memory_gib(self) -> float:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -48,9 +61,15 @@ class Accelerator:
         copy = tensor.clone()
         return lambda: copy
 
+    def stage(self, sources: Sequence[Tensor], on_host: Sequence[Tensor]) -> None:
+        """Copy, and wait for it. Called from a thread of its own, it runs beside computation."""
+        for source, target in zip(sources, on_host, strict=True):
+            target.copy_(source, non_blocking=True)
+
     def fused_forms(self) -> dict[str, Fused]:
         """By the name of their kernel."""
-        return {name: kernel.builtin for name, kernel in KERNELS.items() if kernel.builtin}
+        builtin = {name: kernel.builtin for name, kernel in KERNELS.items() if kernel.builtin}
+        return builtin | {compiled_layer.name: compiled_form}
 
 
 class Streamed(Accelerator):
@@ -64,9 +83,16 @@ class Streamed(Accelerator):
         self.runtime: Any = torch.get_device_module(self.kind)
         self.runtime.set_device(self.device)
         self.copies = self.runtime.Stream()  # one for both directions, so that a fetch follows its send
+        self.computing, self.staging = self.runtime.current_stream(), self.runtime.Stream()
 
     def synchronize(self) -> None:
         self.runtime.synchronize()
+
+    def mark(self) -> Any:
+        return self.computing.record_event(self.runtime.Event(enable_timing=True))
+
+    def seconds_between(self, first: Any, second: Any) -> float:
+        return first.elapsed_time(second) / 1000
 
     def peak_memory_gib(self) -> float:
         return self.runtime.max_memory_allocated() / GIB
@@ -94,6 +120,11 @@ class Streamed(Accelerator):
 
         return wait
 
+    def stage(self, sources: Sequence[Tensor], on_host: Sequence[Tensor]) -> None:
+        with self.runtime.stream(self.staging):
+            super().stage(sources, on_host)
+        self.staging.synchronize()
+
     def _copy_aside(self, source: Tensor, target: Tensor, on_device: Tensor) -> torch.Event:
         self.copies.wait_stream(self.runtime.current_stream())
         with self.runtime.stream(self.copies):
@@ -105,6 +136,9 @@ class Streamed(Accelerator):
 class Cuda(Streamed):
     kind = "cuda"
     backend = "cuda:nccl,cpu:gloo"  # offloaded state is on the host
+
+    def fused_forms(self) -> dict[str, Fused]:
+        return super().fused_forms() | {document_attention.name: varlen_flash}
 
 
 class Npu(Streamed):
@@ -126,6 +160,12 @@ class Npu(Streamed):
                 "This device turns an overflow into the largest finite number, so a step that overflowed would pass "
                 "for a good one. Use an Atlas A2 or A3, and do not set INF_NAN_MODE_ENABLE=0."
             )
+
+    def profiler(self) -> Any:
+        from torch_npu import profiler
+
+        kinds = [profiler.ProfilerActivity.CPU, profiler.ProfilerActivity.NPU]
+        return profiler.profile(activities=kinds, record_shapes=True)
 
     def fused_forms(self) -> dict[str, Fused]:
         from manyhead.trainers.kernels.ascend import FORMS

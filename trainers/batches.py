@@ -1,16 +1,24 @@
-"""Samples to tensors: padded on the right, and packed where that saves rows."""
+"""Samples to tensors: packed end to end where the model allows it, and otherwise padded on the right."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from manyhead.trainers.data.sample import IGNORED, Sample
+from manyhead.trainers.documents import Documents
 
 PADDING = -1
+
+
+class Targets(NamedTuple):
+    """Of the tokens that have one."""
+
+    places: Tensor  # with the rows laid end to end
+    tokens: Tensor
 
 
 @dataclass(frozen=True)
@@ -39,17 +47,23 @@ class Batch:
     def target_count(self) -> int:
         return int((self.targets != IGNORED).sum())
 
-    def model_arguments(self) -> dict[str, Any]:
-        # Causal attention never looks at padding on the right, so there is no need for a mask.
-        positions = {"position_ids": self.positions} if self.packed else {}
-        return {"input_ids": self.inputs, "use_cache": False, **positions}
+    # These two read a batch on the host, where the answer's size can be known without a wait for the device.
+
+    def targets_on(self, device: torch.device) -> Targets:
+        places = (self.targets.flatten() != IGNORED).nonzero().flatten()
+        return Targets(*(each.to(device, non_blocking=True) for each in (places, self.targets.flatten()[places])))
+
+    def documents_on(self, device: torch.device) -> Documents | None:
+        """None where each row is one document."""
+        return Documents.of(self.positions, device) if self.packed else None
 
 
 def collate(samples: Sequence[Sample], pack: bool) -> Batch:
     """With no samples, the batch is padding alone: a rank that has run out must still take part."""
     lengths = [len(sample.inputs) for sample in samples]
-    width = max([2, *lengths])
-    rows = _first_fit(lengths, width) if pack else [[index] for index in range(len(samples))]
+    indices = range(len(samples))
+    rows = [list(indices)] if pack and len(set(lengths)) > 1 else [[index] for index in indices]
+    width = max([2, *(sum(lengths[index] for index in row) for row in rows)])
 
     shape = (max(len(rows), 1), width)
     inputs, targets, owners = (torch.full(shape, filler) for filler in (0, IGNORED, PADDING))
@@ -64,15 +78,3 @@ def collate(samples: Sequence[Sample], pack: bool) -> Batch:
             owners[row, start:end] = index
         positions[row, end:] = positions[row, end - 1] + torch.arange(1, width - end + 1)
     return Batch(inputs, targets, positions, owners, packed=bool((positions[:, 1:] == 0).any()))
-
-
-def _first_fit(lengths: list[int], width: int) -> list[list[int]]:
-    """Longest first, each into the first row with room. Rows are no wider than padding would make them."""
-    rows: list[list[int]] = []
-    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
-        roomy = (row for row in rows if sum(lengths[member] for member in row) + lengths[index] <= width)
-        if row := next(roomy, None):
-            row.append(index)
-        else:
-            rows.append([index])
-    return rows

@@ -18,13 +18,13 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorStorageMetadata
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
-from torch.distributed.tensor import DTensor
 
 from manyhead.conf.schema import Checkpoint
 from manyhead.records.checkpoints import Checkpoints, Progress
 from manyhead.records.checksums import checksums
 from manyhead.trainers.engines.base import MODEL, Engine
 from manyhead.trainers.models.weights import local_part
+from manyhead.trainers.staging import Staging, State
 from manyhead.trainers.world import World
 
 FULL_BYTES = 2**20
@@ -35,6 +35,7 @@ class Checkpointer:
         self.settings, self.store, self.engine, self.world = settings, store, engine, world
         self.writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self.pending: Future[None] | None = None
+        self.staging = Staging(world.accelerator)
         self.last_save = time.monotonic()
 
     def restore(self, step: int) -> Progress:
@@ -55,23 +56,20 @@ class Checkpointer:
         by_step = any(every and step % every == 0 for every in (settings.every, settings.keep_every))
         return by_step or minutes >= (settings.every_minutes or math.inf)
 
-    def save(self, progress: Progress) -> None:
+    def save(self, progress: Progress, goes_on: bool) -> None:
+        """Where training `goes_on`, `staging.finish` must come before the next update."""
         self.wait()
         state = self.engine.state()
         if not self.settings.save_optimizer:
             state = {name: tensor for name, tensor in state.items() if name.startswith(MODEL)}
         progress = replace(progress, has_optimizer=self.settings.save_optimizer)
-        broken = not all(local_part(tensor).isfinite().all() for tensor in state.values())
-        if self.world.max(broken)[0]:
-            raise FloatingPointError(
-                f"The weights or Adam's moments are non-finite after step {progress.step}, so they were not saved. "
-                "Resume from an earlier --step, with a lower optim.lr."
-            )
-        if self.settings.async_:
-            staged = {name: _host_copy(tensor) for name, tensor in state.items()}
-            self.pending = self.writer.submit(self._write, staged, progress)
-        else:
+        if not (goes_on and self.settings.async_):
             self._write(state, progress)
+        elif self.engine.state_is_a_copy:
+            self.pending = self.writer.submit(self._write, state, progress)
+        else:
+            staged = self.staging.begin(state)
+            self.pending = self.writer.submit(lambda: self._write(staged.result(), progress))
         self.last_save = time.monotonic()
 
     def wait(self) -> None:
@@ -79,7 +77,8 @@ class Checkpointer:
         if pending:
             pending.result()
 
-    def _write(self, state: dict[str, Tensor], progress: Progress) -> None:
+    def _write(self, state: State, progress: Progress) -> None:
+        self._refuse_non_finite(state, progress.step)
         try:
             dcp.save(state, checkpoint_id=self.store.partial(progress.step), process_group=self.world.background)
         except dcp.CheckpointException as error:  # a BaseException that holds every rank's traceback
@@ -98,14 +97,15 @@ class Checkpointer:
             self.store.prune(self.settings.keep, self.settings.keep_every)
         dist.barrier(self.world.background)
 
-
-def _host_copy(tensor: Tensor) -> Tensor:
-    if not isinstance(tensor, DTensor):
-        return tensor.to("cpu", copy=True)
-    # from_local would move it back to the mesh's device; a shallow copy with its shard swapped stays on the host.
-    copy: Any = tensor.detach()
-    copy._local_tensor = tensor.to_local().to("cpu", copy=True)
-    return copy
+    def _refuse_non_finite(self, state: State, step: int) -> None:
+        parts = (part for part in map(local_part, state.values()) if part.numel() and part.is_floating_point())
+        broken = torch.tensor(float(not all(torch.stack(part.aminmax()).isfinite().all() for part in parts)))
+        dist.all_reduce(broken, group=self.world.background)
+        if broken:
+            raise FloatingPointError(
+                f"The weights or Adam's moments are non-finite after step {step}, so they were not saved. "
+                "Resume from an earlier --step, with a lower optim.lr."
+            )
 
 
 class SavedWeights:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
@@ -9,11 +10,15 @@ from typing import Protocol
 from manyhead.conf.schema import Config, known
 from manyhead.trainers.batches import Batch, collate
 from manyhead.trainers.data.sample import Sample
+from manyhead.trainers.dealing import deal
 from manyhead.trainers.world import World
 
 
 class Stream(Protocol):
     def __getitem__(self, position: int, /) -> Sample: ...
+
+    def length(self, position: int, /) -> int:
+        """Of that sample, without reading it."""
 
 
 @dataclass(frozen=True)
@@ -30,16 +35,15 @@ class Feeder:
         self.cfg, self.world, self.data_rank = cfg, world, data_rank
         self.train, self.held_out = train, held_out
         self.micro_batch = known(cfg.train.micro_batch)
+        self.reader = ThreadPoolExecutor(1, thread_name_prefix="data")
+        self.ahead: dict[int, Future[Share]] = {}
 
     def step(self, step: int) -> Share:
-        """Step n holds the stream's n-th `global_batch` positions, under every layout."""
-        size = self.cfg.train.global_batch
-        positions = range((step - 1) * size, step * size)[self.data_rank :: self.cfg.data_parallel_size]
-        samples = [self.train[position] for position in positions]
-        starts = range(0, len(samples), self.micro_batch)
-        batches = [self._collate(samples[start : start + self.micro_batch]) for start in starts]
-        lengths = [len(sample.inputs) for sample in samples]
-        return Share(batches, lengths, sum(batch.target_count() for batch in batches))
+        """The next step's share is read while this one trains."""
+        share = self.ahead.pop(step).result() if step in self.ahead else self._share(step)
+        if step < known(self.cfg.train.steps):
+            self.ahead = {step + 1: self.reader.submit(self._share, step + 1)}
+        return share
 
     def evaluation(self) -> Iterator[Batch]:
         """Each sample goes to one rank. A rank that runs out early gets empty batches, never repeats."""
@@ -56,6 +60,17 @@ class Feeder:
         """Sums over the data-parallel ranks. Ranks that split a model read the same share, which counts once."""
         readers = self.world.size // self.cfg.data_parallel_size
         return [total / readers for total in self.world.sum(*numbers)]
+
+    def _share(self, step: int) -> Share:
+        """Step n holds the stream's n-th `global_batch` positions, under every layout."""
+        cfg, size = self.cfg, self.cfg.train.global_batch
+        positions = range((step - 1) * size, step * size)
+        lengths = [self.train.length(position) for position in positions]
+        hand = deal(lengths, cfg.data_parallel_size, self.micro_batch, bool(cfg.data.pack))[self.data_rank]
+        samples = [[self.train[positions[index]] for index in indices] for indices in hand]
+        batches = [self._collate(some) for some in samples]
+        mine = [len(sample.inputs) for some in samples for sample in some]
+        return Share(batches, mine, sum(batch.target_count() for batch in batches))
 
     def _collate(self, samples: Sequence[Sample]) -> Batch:
         return collate(samples, pack=bool(self.cfg.data.pack))

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +23,9 @@ from manyhead.trainers.models.flops import FlopCounter
 from manyhead.trainers.models.initial import InitialWeights, derived_seed
 from manyhead.trainers.models.lora import starting_weights
 from manyhead.trainers.models.pretrained import PretrainedWeights
+from manyhead.trainers.profiling import Profiler
 from manyhead.trainers.schedule import learning_rate
+from manyhead.trainers.stopwatch import StepClock
 from manyhead.trainers.vitals import Pace
 from manyhead.trainers.world import World
 
@@ -42,6 +43,8 @@ class Trainer:
     checkpointer: Checkpointer
     flops: FlopCounter
     progress: Progress
+    profiler: Profiler
+    clock: StepClock
 
     def run(self, record: Callable[[Row], None], pulse: Pulse) -> None:
         """Train up to the last step, or until a stop is requested. Either way, the step it ends on is saved."""
@@ -51,8 +54,9 @@ class Trainer:
         while progress.step < known(train.steps) and not stop:
             step = progress.step = progress.step + 1
             last = step == train.steps
-            with pace.timing():
+            with self.profiler.tracing(step):
                 row = self._train_step(step)
+            pace.busy += row["data_time"] + row["compute_time"]
             if (last or (train.eval_every and step % train.eval_every == 0)) and self.feeder.evaluation_targets:
                 with pulse.during("evaluating"):
                     row["eval_loss"] = self.engine.evaluate(self.feeder.evaluation()) / self.feeder.evaluation_targets
@@ -63,25 +67,23 @@ class Trainer:
             pulse.beat(step)
             if paced:
                 pace.report()
-            with pulse.during("saving"):
+            with pulse.during("saving"), self.clock.part("checkpoint"):
                 self._fail_if_diverged(last)
                 # Weights that have just given a non-finite loss must not push good checkpoints out.
                 if last or stop or (due and not progress.skipped_in_a_row):
-                    self.checkpointer.save(progress)
-        with pulse.during("saving"):
-            self.checkpointer.wait()
+                    self.checkpointer.save(progress, goes_on=not (last or stop))
 
     def _train_step(self, step: int) -> Row:
-        started = time.perf_counter()
-        share = self.feeder.step(step)
+        self.clock.start()
+        with self.clock.part("data"):
+            share = self.feeder.step(step)
         tokens, flops = self.feeder.over_all_shares(share.targets, self.flops.count(share.lengths))
         lr = learning_rate(self.cfg.optim, step)
         row = {"step": step, **self._learn(share.batches, int(tokens), lr), "lr": lr, "tokens": int(tokens)}
 
-        self.world.accelerator.synchronize()
-        seconds = time.perf_counter() - started
-        row |= {"step_time": seconds, "tokens_per_s": tokens / seconds}
-        row["tflops"] = flops / seconds / self.world.size / 1e12
+        row |= self.clock.stop()
+        row["tokens_per_s"] = tokens / row["step_time"]
+        row["tflops"] = flops / row["step_time"] / self.world.size / 1e12
         if peak := self.cfg.hardware.peak_tflops:
             row["mfu"] = row["tflops"] / peak
         return row
@@ -93,6 +95,8 @@ class Trainer:
             # Dropout depends on the step alone, so a checkpoint needs no generator state.
             torch.manual_seed(derived_seed(self.cfg.train.seed, progress.step, self.world.rank))
             row = self.engine.forward_backward(batches, max(tokens, 1), scale.value)
+            with self.clock.part("checkpoint"):
+                self.checkpointer.staging.finish()
             if not math.isfinite(row["loss"]):
                 self.engine.discard_gradients()
                 row["grad_norm"] = math.nan
@@ -131,6 +135,7 @@ def build_trainer(
     store: Checkpoints,
     pretrained: Path | None,
     step: int,
+    profiles: Path,
 ) -> Trainer:
     """Ready for the step after `step`, whose checkpoint it restores. Ranks may see different lists of those."""
     engine = engine_class(cfg)(cfg, world)
@@ -143,4 +148,5 @@ def build_trainer(
         progress = Progress()
     feeder = Feeder(cfg, world, engine.data_rank, train, held_out)
     flops = FlopCounter(cfg.model.config, cfg.model.indexer.stage, cfg.model.mtp.depth)
-    return Trainer(cfg, world, engine, feeder, checkpointer, flops, progress)
+    profiler, clock = Profiler(cfg.train, world, profiles), StepClock(world.accelerator)
+    return Trainer(cfg, world, engine, feeder, checkpointer, flops, progress, profiler, clock)

@@ -10,8 +10,9 @@ from manyhead.trainers.data.sample import IGNORED
 
 
 def summed_loss(model: nn.Module, batch: Batch) -> Tensor:
-    """Cross-entropy summed over the batch's targets: only the whole step knows what to divide it by."""
-    return cross_entropy(model(**batch.model_arguments()).logits, batch.targets)
+    """Of a model that runs by its own `forward`. Only the whole step knows what to divide the sum by."""
+    # Causal attention never looks at padding on the right, so there is no need for a mask.
+    return cross_entropy(model(input_ids=batch.inputs, use_cache=False).logits, batch.targets)
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:

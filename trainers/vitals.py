@@ -1,13 +1,7 @@
 """What a training worker adds to its pulse, so that the launcher can name a rank that is behind or slow."""
 
 import contextlib
-import linecache
-import sys
-import threading
 import time
-import weakref
-from collections.abc import Iterator
-from types import FrameType
 
 import torch
 from torch.distributed import distributed_c10d
@@ -15,7 +9,6 @@ from torch.distributed import distributed_c10d
 from manyhead.records.pulse import Pulse
 from manyhead.trainers.accelerator import Accelerator
 
-SAMPLE_SECONDS = 0.05
 WINDOW_SECONDS = 10.0
 
 
@@ -49,25 +42,14 @@ class MatrixProbe:
 class Pace:
     """Ranks that wait for one another all take the same time for a step, so the time that a step takes names no one.
 
-    On the CPU, samples of the stack give the time that this rank did not spend waiting. A device's waiting cannot be
-    seen from the host, so there a fixed product is timed.
+    On the CPU it is the time that this rank did not spend waiting that counts. On a device a fixed product is timed.
     """
 
     def __init__(self, accelerator: Accelerator, pulse: Pulse, peers: int) -> None:
         """Ranks with the same `peers` have the same work."""
         self.pulse, self.peers, self.window, self.opened = pulse, peers, 0, time.monotonic()
         self.probe = None if accelerator.device.type == "cpu" else MatrixProbe(accelerator)
-        self.busy = 0.0
-        self._in_step = False
-        if not self.probe:
-            sampler = threading.Thread(target=_sample, args=(weakref.ref(self), threading.get_ident()), daemon=True)
-            sampler.start()
-
-    @contextlib.contextmanager
-    def timing(self) -> Iterator[None]:
-        self._in_step = True
-        yield
-        self._in_step = False
+        self.busy = 0.0  # seconds in this window
 
     def is_due(self) -> bool:
         """The ranks must agree on it."""
@@ -77,18 +59,3 @@ class Pace:
         costs = {"device": min(self.probe.seconds() for _ in range(2))} if self.probe else {"own work": self.busy}
         self.window, self.opened, self.busy = self.window + 1, time.monotonic(), 0.0
         self.pulse.pace = {"window": self.window, "peers": self.peers, "costs": costs}
-
-
-def _sample(reference: weakref.ref[Pace], thread: int) -> None:
-    """For as long as the `Pace` lives."""
-    while reference():
-        before = time.monotonic()
-        time.sleep(SAMPLE_SECONDS)
-        if (pace := reference()) and pace._in_step and not _is_waiting(sys._current_frames()[thread]):
-            pace.busy += time.monotonic() - before
-        del pace
-
-
-def _is_waiting(frame: FrameType) -> bool:
-    file = frame.f_code.co_filename
-    return file == distributed_c10d.__file__ or "wait" in linecache.getline(file, frame.f_lineno or 0)

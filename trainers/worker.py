@@ -60,9 +60,8 @@ def main(run: RunFolder, pulse: Pulse) -> None:
             _check_disk(cfg, run.checkpoints.root)
         choose_kernels(cfg, world, run)
 
-        trainer = build_trainer(
-            cfg, world, TrainSamples(cfg, data), EvalSamples(cfg, data), run.checkpoints, pretrained, pulse.step
-        )
+        samples = TrainSamples(cfg, data), EvalSamples(cfg, data)
+        trainer = build_trainer(cfg, world, *samples, run.checkpoints, pretrained, pulse.step, run.path / "profiles")
         _train(trainer, run, callbacks, pulse)
         finished = trainer.progress.step == cfg.train.steps
         del trainer

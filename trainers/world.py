@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from manyhead.conf.schema import Config, known
 from manyhead.trainers.accelerator import ACCELERATORS, Accelerator
+from manyhead.trainers.stopwatch import communicating
 
 # The supervisor decides what is a hang. With terabytes to move, the quickest rank waits long for the slowest.
 TIMEOUT = timedelta(hours=24)
@@ -33,6 +34,7 @@ class World:
     def barrier(self) -> None:
         dist.barrier(self.hosts)
 
+    @communicating
     def _reduce(self, numbers: tuple[float, ...], operation: dist.ReduceOp.RedOpType) -> list[float]:
         values = torch.tensor(numbers, dtype=torch.float64)
         dist.all_reduce(values, operation, self.hosts)

@@ -51,7 +51,6 @@ def amend(composer: Composer, values: Values, overrides: list[str]) -> Compositi
         cfg.cluster.kind = "hostfile"
     if _shares(cfg) != _shares(before):
         cfg.train.micro_batch = cfg.train.micro_batch if given("train.micro_batch") else None
-        cfg.data.pack = cfg.data.pack if given("data.pack") or not before.data.pack else None
     return composition
 
 

@@ -86,7 +86,7 @@ def _remove_randomness(cfg: Config) -> None:
 
 def _in_one_process(cfg: Config) -> Config:
     plain = deepcopy(cfg)
-    plain.parallelism, plain.data.pack = Parallelism(), False
+    plain.parallelism, plain.data.pack, plain.train.compile = Parallelism(), False, False
     plain.cluster = replace(plain.cluster, nodes=1, devices=1, min_nodes=None)
     plain.train = replace(plain.train, micro_batch=1, recompute="none", recompute_layers=None, offload_attention=False)
     return plain

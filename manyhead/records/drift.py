@@ -17,7 +17,7 @@ MOST_NAMED = 5
 # A key belongs to the first kind that has it, and otherwise to "settings". None is for those that reach no step,
 # and for the inputs, which are compared by their contents.
 _KEYS = {
-    "hardware": ("hardware.device", "kernels"),
+    "hardware": ("hardware.device", "kernels", "train.compile"),
     "layout": (
         *("parallelism", "cluster.nodes", "cluster.devices", "cluster.threads", "data.pack"),
         *("train.micro_batch", "train.recompute", "train.recompute_layers", "train.offload_attention"),
@@ -27,6 +27,7 @@ _KEYS = {
         *("checkpoint", "export", "tracker", "train.steps", "train.epochs", "data.cache_dir", "data.workers"),
         *("data.path", "data.eval_path", "data.template", "model.pretrained", "model.revision", "model.tokenizer"),
         *("features.num_workers", "features.item_timeout", "script.path", "script.include"),
+        *("train.profile", "train.profile_ranks"),
     ),
 }
 _COMPUTING = re.compile(r"python$|torch|transformers|deepspeed|peft|numpy|triton|nvidia|cuda|mkl|flash", re.IGNORECASE)

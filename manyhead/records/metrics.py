@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import takewhile
@@ -10,6 +11,11 @@ from pathlib import Path
 from typing import Any
 
 Row = dict[str, Any]
+
+
+def is_measured(field: str) -> bool:
+    """Times and sizes, which differ when the same step is trained again."""
+    return bool(re.search(r"(^|_)(time|times|seconds|per_s|tflops|mfu|memory)(_|$)", field))
 
 
 @dataclass

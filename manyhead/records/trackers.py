@@ -10,13 +10,12 @@ from pathlib import Path
 
 from manyhead.conf.frozen import to_values
 from manyhead.conf.schema import Config
-from manyhead.records.metrics import Row
+from manyhead.records.metrics import Row, is_measured
 from manyhead.records.run_folder import RunFolder, claim
 
 log = logging.getLogger(__name__)
 
 PATIENCE = 60  # seconds for a tracker to take its next row or to finish, once the run has ended
-MEASURED = {"step_time", "tokens_per_s", "tflops", "mfu", "memory_gib"}  # they differ when a step is trained again
 
 
 class Tracking:
@@ -67,7 +66,7 @@ class Tracking:
         for row in rows:
             self.last_sign = time.monotonic()
             numbers = {name: value for name, value in row.items() if isinstance(value, int | float)}
-            outcome = hash(repr([item for item in numbers.items() if item[0] not in MEASURED]))
+            outcome = hash(repr([item for item in numbers.items() if not is_measured(item[0])]))
             if outcomes.get(row["step"]) != outcome:
                 outcomes[row["step"]] = outcome
                 yield row["step"], numbers

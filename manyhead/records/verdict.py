@@ -1,16 +1,14 @@
 """Whether a reproduction gave what the original gave. It knows rows of figures and distances, and no model."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from manyhead.records.metrics import Row
+from manyhead.records.metrics import Row, is_measured
 
 Verdict = Literal["identical", "equivalent", "diverged"]
 
-MEASURED = re.compile(r"(^|_)(time|times|seconds|per_s|tflops|mfu|memory)(_|$)")  # never compared
 FLOOR = 1e-8
 
 
@@ -64,7 +62,7 @@ class Findings:
             step = theirs.get("step", self.steps)
             if "skipped" in theirs or "skipped" in ours:
                 theirs, ours = {"skipped": False} | theirs, {"skipped": False} | ours
-            for name in (name for name in theirs if not MEASURED.search(name)):
+            for name in (name for name in theirs if not is_measured(name)):
                 if name not in ours:
                     lacking.setdefault(name, []).append(step)
                     continue

@@ -111,7 +111,7 @@ def test_a_model_that_is_not_known_yet_refuses_nothing():
 
 def test_derived_defaults():
     assert [default_micro_batch(config(layout)) for layout in ("", "tp=2", "pp=2")] == [2, 4, 1]
-    assert [packs_by_default(config(each)) for each in ("", "cp=2", "model.config.model_type=gpt2")] == [1, 0, 0]
+    assert [packs_by_default(config(each)) for each in ("", "cp=2", "model.config.model_type=gpt2")] == [1, 1, 0]
 
 
 def test_the_stages_with_the_head_and_the_embedding_get_fewer_layers():

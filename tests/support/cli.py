@@ -19,7 +19,8 @@ SMALL = [
     "model.config.hidden_size=32",
     "model.config.intermediate_size=48",
 ]
-MEASURED = {"step_time", "tokens_per_s", "tflops", "mfu", "memory_gib"}
+PARTS_OF_A_STEP = ("data_time", "compute_time", "communication_time", "checkpoint_time")
+MEASURED = {"step_time", *PARTS_OF_A_STEP, "tokens_per_s", "tflops", "mfu", "memory_gib"}
 
 
 @dataclass

@@ -43,6 +43,11 @@ def as_sample(row):
     return Sample(ids, np.array([*row["labels"][1:], -100]), np.arange(len(ids)))
 
 
+class Stream(list):
+    def length(self, position):
+        return len(self[position].inputs)
+
+
 def in_steps(rows, size=8):
     return [rows[start : start + size] for start in range(0, len(rows), size)]
 
@@ -76,10 +81,10 @@ def train(ranks, *jobs, device="cpu"):
 def trainer_for(world, job):
     place = {"cluster.devices": world.size, "hardware.device": world.accelerator.device.type}
     job.folder.mkdir(parents=True, exist_ok=True)
-    samples, held_out = ([as_sample(row) for row in rows] for rows in (job.rows, job.held_out))
+    samples, held_out = (Stream(map(as_sample, rows)) for rows in (job.rows, job.held_out))
     cfg = config(place | job.settings, job.model)
     store = Checkpoints(job.folder)
-    return build_trainer(cfg, world, samples, held_out, store, job.pretrained, store.latest())
+    return build_trainer(cfg, world, samples, held_out, store, job.pretrained, store.latest(), job.folder / "profiles")
 
 
 def _train_each(world, jobs):

@@ -1,6 +1,7 @@
 """Stopping, saving and non-finite steps, on real ranks."""
 
 import threading
+import time
 from unittest import mock
 
 import pytest
@@ -14,13 +15,14 @@ from tests.support.reference import LLAMA, assert_same_curve, plain_loop, tiny_m
 from tests.support.training import Job, in_steps, train, trainer_for
 
 ROWS = uneven_rows(48)
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 SCHEDULE = {"train.steps": 6, "optim.schedule_steps": 6, "optim.schedule": "cosine", "optim.warmup": 2.5}
 
 
 def stop_after_every_step(world, job):
     rows = []
     for _ in range(job.settings["train.steps"]):
-        trainer_for(world, job).run(rows.append, Pulse(stop_requested=world.rank == 1))
+        trainer_for(world, job).run(rows.append, Pulse(stop_requested=world.rank == world.size - 1))
     return rows
 
 
@@ -31,10 +33,12 @@ def stop_after_every_step(world, job):
         {"parallelism.zero": 3, "train.precision": "fp16", "train.loss_scale": 2**20, "train.loss_scale_window": 2},
     ],
 )
-def test_a_stop_at_any_step_changes_no_bit(tmp_path, settings):
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_stop_at_any_step_changes_no_bit(tmp_path, settings, device):
+    ranks = 2 if device == "cpu" else 1
     model = {**LLAMA, "attention_dropout": 0.2}
     unbroken, broken = (Job(tmp_path / name, ROWS, SCHEDULE | settings, model) for name in ("unbroken", "broken"))
-    curves = [train(2, unbroken)[0], on_ranks(2, stop_after_every_step, broken)]
+    curves = [train(ranks, unbroken, device=device)[0], on_ranks(ranks, stop_after_every_step, broken, device=device)]
     expected, actual = ([{name: row[name] for name in row.keys() - MEASURED} for row in rows] for rows in curves)
     assert actual == expected
     assert all(
@@ -45,7 +49,7 @@ def test_a_stop_at_any_step_changes_no_bit(tmp_path, settings):
 def poison_step_2(world, job):
     trainer, rows = trainer_for(world, job), []
     trainer.engine.model.stock.lm_head.register_forward_hook(
-        lambda _, __, logits: logits * torch.nan if (trainer.progress.step, world.rank) == (2, 1) else logits
+        lambda _, __, loss: loss * torch.nan if (trainer.progress.step, world.rank) == (2, 1) else loss
     )
     trainer.run(rows.append, Pulse())
     return rows
@@ -69,8 +73,9 @@ def test_weights_that_overflow_are_never_saved(tmp_path):
 
 
 def hold_the_writer(world, job):
-    """Lets step 1's checkpoint reach the disk only after step 3. Returns the whole checkpoints after each step."""
+    """Step 1's state is slow to be copied, and is written only after step 3. Returns the checkpoints at each step."""
     trainer, seen, release = trainer_for(world, job), [], threading.Event()
+    trainer.checkpointer.staging.copier.submit(time.sleep, 1)
     trainer.checkpointer.writer.submit(release.wait)
 
     def record(row):
@@ -83,10 +88,12 @@ def hold_the_writer(world, job):
     return seen
 
 
-def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_leak_into_it(tmp_path):
+@pytest.mark.parametrize("device", DEVICES)
+def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_leak_into_it(tmp_path, device):
+    ranks = 2 if device == "cpu" else 1
     held, short = Job(tmp_path / "held", ROWS), Job(tmp_path / "short", ROWS, {"train.steps": 1})
-    assert on_ranks(2, hold_the_writer, held) == [[], [], []]
-    train(2, short)
+    assert on_ranks(ranks, hold_the_writer, held, device=device) == [[], [], []]
+    train(ranks, short, device=device)
     Checkpoints(held.folder).whole(3).rename(tmp_path / "out of the way")
     assert torch.equal(held.weights().read("lm_head.weight"), short.weights().read("lm_head.weight"))
 

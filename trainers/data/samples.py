@@ -10,7 +10,7 @@ from manyhead.conf.schema import Config
 from manyhead.trainers.data.order import Blend, shuffled
 from manyhead.trainers.data.prepared import PreparedData, Source
 from manyhead.trainers.data.sample import IGNORED, Sample
-from manyhead.trainers.data.store import mapped
+from manyhead.trainers.data.store import Arrays, mapped
 
 
 class TrainSamples:
@@ -20,14 +20,27 @@ class TrainSamples:
         self._seed = cfg.train.seed
         self._sources = [SourceSamples(cfg, source) for source in prepared.train]
         self._blend = Blend([source.weight for source in prepared.train])
+        self._has_rows = any(source.has_rows for source in self._sources)
+        self._seq_len = cfg.train.seq_len
 
     def __getitem__(self, position: int) -> Sample:
+        source, index = self._locate(position)
+        return source[index]
+
+    def length(self, position: int) -> int:
+        """Every window counts as a full one. Each rank asks this of all of a step's samples, so it reads no token."""
+        if not self._has_rows:
+            return self._seq_len
+        source, index = self._locate(position)
+        return len(source.row_span(index)[1]) if source.has_rows else self._seq_len
+
+    def _locate(self, position: int) -> tuple["SourceSamples", int]:
         if position < 0:
             raise IndexError(position)
         number, drawn = self._blend[position]
         source = self._sources[number]
         epoch, index = divmod(drawn, len(source))
-        return source[shuffled(index, len(source), key=f"{self._seed}/{number}/{epoch}")]
+        return source, shuffled(index, len(source), key=f"{self._seed}/{number}/{epoch}")
 
 
 class EvalSamples(Sequence[Sample]):
@@ -52,19 +65,24 @@ class SourceSamples:
         self._seq_len, self._mask_documents = cfg.train.seq_len, cfg.data.mask_documents
         self._source = source
         self._joined = _Joined(map(len, source.parts))
+        self.has_rows = any(part.store.has_rows for part in source.parts)
 
     def __len__(self) -> int:
         return self._source.samples
 
     def __getitem__(self, index: int) -> Sample:
-        return self._row(index) if self._source.parts[0].store.has_rows else self._window(index)
+        return self._row(index) if self.has_rows else self._window(index)
 
-    def _row(self, index: int) -> Sample:
+    def row_span(self, index: int) -> tuple[Arrays, range]:
         number, within = self._joined.locate(index)
         part = self._source.parts[number]
         store, row = mapped(part.store), part.start + within
+        return store, range(*store.starts[row : row + 2])
+
+    def _row(self, index: int) -> Sample:
+        store, span = self.row_span(index)
+        start, stop = span.start, span.stop
         assert store.labels is not None
-        start, stop = store.starts[row : row + 2]
         targets = np.append(store.labels[start + 1 : stop], IGNORED).astype(np.int64)
         return Sample(store.tokens[start:stop].astype(np.int64), targets, np.arange(stop - start))
 

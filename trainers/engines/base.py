@@ -18,6 +18,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 class Engine(ABC):
     data_rank: int  # which of `cfg.data_parallel_size` shares of a step's samples this rank reads
+    state_is_a_copy = False  # whether what `state` returns is in host memory of its own
 
     def __init__(self, cfg: Config, world: World) -> None:
         """Build the model and its optimizer. The weights come next, from `load_weights` or `load_state`."""

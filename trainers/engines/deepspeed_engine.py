@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,19 +15,23 @@ from torch.utils.checkpoint import set_checkpoint_early_stop
 from manyhead.conf.families import FAMILIES
 from manyhead.conf.schema import Config
 from manyhead.trainers.accelerator import DTYPES
-from manyhead.trainers.batches import Batch
+from manyhead.trainers.batches import Batch, Targets
+from manyhead.trainers.documents import Documents
 from manyhead.trainers.engines.base import MODEL, MOMENTS, Engine
+from manyhead.trainers.head import fuse_with_loss
 from manyhead.trainers.kernels.modules import apply_kernels
 from manyhead.trainers.loss import summed_loss
 from manyhead.trainers.models.build import build_model, decoder_layers, named_weights
 from manyhead.trainers.models.weights import Weights, rows_of
-from manyhead.trainers.parallel.attention import apply_masked_attention
+from manyhead.trainers.parallel.attention import apply_attention
 from manyhead.trainers.parallel.expert.dispatch import keep_experts_at_home
 from manyhead.trainers.parallel.recompute import apply_recomputation
 from manyhead.trainers.world import World
 
 
 class DeepSpeedEngine(Engine):
+    state_is_a_copy = True
+
     def __init__(self, cfg: Config, world: World) -> None:
         super().__init__(cfg, world)
         self.data_rank = world.rank
@@ -39,9 +43,12 @@ class DeepSpeedEngine(Engine):
 
         self.model = build_model(cfg)
         apply_kernels(self.model)
-        if cfg.model.config["model_type"] in FAMILIES:
-            apply_masked_attention(self.model)
+        self.is_declared = cfg.model.config["model_type"] in FAMILIES
+        if self.is_declared:
+            apply_attention(self.model)
             keep_experts_at_home(decoder_layers(self.model), DTYPES[cfg.train.precision])
+            fuse_with_loss(self.model.lm_head, DTYPES[cfg.train.precision])
+            self.model.forward = partial(_declared_loss, self.model)
         apply_recomputation(self.model, cfg)
         self.shards_optimizer = cfg.parallelism.zero > 0
         if not self.shards_optimizer and cfg.train.precision != "fp32":
@@ -65,11 +72,11 @@ class DeepSpeedEngine(Engine):
             self.deepspeed.optimizer.override_loss_scale(loss_scale)
 
         losses = []
-        for index, batch in enumerate(batches, start=1):
+        for index, summed in enumerate([self._on_device(batch) for batch in batches], start=1):
             self.deepspeed.set_gradient_accumulation_boundary(index == len(batches))
             # Recomputing a module to its end would make ZeRO-3 release the weights that its backward pass is using.
             with set_checkpoint_early_stop(True):
-                loss = summed_loss(self.deepspeed, batch.to(self.device))
+                loss = summed()
             # An infinite loss can have finite gradients, and `discard_gradients` counts on their not being so.
             self.deepspeed.backward(loss * torch.where(loss.isfinite(), factor, math.nan), scale_wrt_gas=False)
             losses.append(loss.detach())
@@ -91,7 +98,7 @@ class DeepSpeedEngine(Engine):
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> float:
         self.deepspeed.eval()
-        return self.world.sum(sum(summed_loss(self.deepspeed, batch.to(self.device)).item() for batch in batches))[0]
+        return self.world.sum(sum(self._on_device(batch)().item() for batch in batches))[0]
 
     def state(self) -> dict[str, Tensor]:
         return {key: self._own_rows(self.storage.read(weight, moment)) for key, weight, moment in self._entries()}
@@ -101,6 +108,13 @@ class DeepSpeedEngine(Engine):
         for key, weight, moment in self._entries():
             self.storage.write(weight, partial(rows_of, _whole(state[key], devices)), moment)
         self.storage.set_updates(updates)
+
+    def _on_device(self, batch: Batch) -> Callable[[], Tensor]:
+        """Moves the batch. The function that is returned gives its summed loss."""
+        device = self.device
+        if self.is_declared:
+            return partial(self.deepspeed, batch.to(device), batch.documents_on(device), batch.targets_on(device))
+        return partial(summed_loss, self.deepspeed, batch.to(device))
 
     def _update_replicas(self, loss_scale: float) -> float:
         """At stage 0 DeepSpeed has averaged the gradients, and leaves the rest to its caller."""
@@ -127,6 +141,11 @@ class DeepSpeedEngine(Engine):
         count = math.ceil(len(whole) / self.world.size)
         rows = whole[self.world.rank * count :][:count].to("cpu", copy=True)
         return DTensor.from_local(rows, self.hosts, [Shard(0)], shape=whole.shape, stride=whole.stride())
+
+
+def _declared_loss(model: Any, batch: Batch, documents: Documents | None, targets: Targets) -> Tensor:
+    trunk = model.model(input_ids=batch.inputs, position_ids=batch.positions, use_cache=False, documents=documents)
+    return model.lm_head(trunk.last_hidden_state, targets)
 
 
 def _whole(saved: Tensor, devices: DeviceMesh) -> Tensor:

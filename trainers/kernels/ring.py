@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from manyhead.trainers.kernels.attention import as_wide_as, equally_wide, for_every_head, tiles
+from manyhead.trainers.kernels.attention import as_wide_as, equally_wide, for_every_head, suits_cuda_flash, tiles
 from manyhead.trainers.kernels.registry import kernel
 from manyhead.trainers.parallel.visibility import Visibility
 
 
 @dataclass(frozen=True)
 class Block:
-    """Either the queries are the keys' own tokens, or every query comes after every key."""
+    """Of one document. Either the queries are the keys' own tokens, or every query comes after every key."""
 
     visibility: Visibility
     query_places: Tensor  # in the whole row
@@ -96,5 +96,4 @@ def _flash_backward(
 
 
 def _suits_flash(query: Tensor, value: Tensor, block: Block) -> bool:
-    suits_cuda = query.dtype != torch.float32 and max(query.size(-1), value.size(-1)) <= 256
-    return block.visibility.is_only_causal and (query.is_cpu or suits_cuda)
+    return block.visibility.is_only_causal and (query.is_cpu or suits_cuda_flash(query, value))

@@ -9,10 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from manyhead.conf.families import FAMILIES, is_sparse
+from manyhead.conf.layout_checks import compiles
 from manyhead.conf.schema import Config
 from manyhead.trainers.accelerator import DTYPES
-from manyhead.trainers.kernels.attention import attention
+from manyhead.trainers.documents import Documents
+from manyhead.trainers.kernels.attention import attention, document_attention
 from manyhead.trainers.kernels.check import Trial
+from manyhead.trainers.kernels.compiler import compiled_layer
 from manyhead.trainers.kernels.experts import grouped_linear, permute_tokens, unpermute_tokens
 from manyhead.trainers.kernels.layers import rms_norm, rotary_half, rotary_interleaved, swiglu
 from manyhead.trainers.kernels.modules import is_rms_norm, is_silu, is_swiglu_mlp, rotations
@@ -30,7 +33,8 @@ EXPERT_ROWS = (37, 0, 1, 112)
 class Trials:
     def __init__(self, cfg: Config, device: torch.device) -> None:
         self.layout, self.device, self.dtype = cfg.parallelism, device, DTYPES[cfg.train.precision]
-        self.stage = cfg.model.indexer.stage
+        self.stage, self.compiles = cfg.model.indexer.stage, compiles(cfg)
+        self.packs = cfg.data.pack or cfg.data.mask_documents
         self.generator = torch.Generator().manual_seed(0)
         with torch.random.fork_rng(devices=[]):
             model = skeleton(cfg.model.config, cfg.model.mtp.depth)
@@ -50,12 +54,14 @@ class Trials:
         gates = self._gate_widths()
         attends = self.config._attn_implementation == "sdpa" and not self.is_sparse
         groups = self.experts is not None and self.config._experts_implementation != "eager"
+        packs_16_bits = self.packs and self.dtype != torch.float32  # no operator takes documents in fp32
         plan: list[tuple[Kernel, object, Callable[[], Iterator[Trial]]]] = [
             (rms_norm, norms, partial(self._norm, norms)),
             (rotary_half, self.is_sparse or (self.is_declared and rotary_half in turns), self._rotary),
             (rotary_interleaved, self.is_sparse or (self.is_declared and rotary_interleaved in turns), self._rotary),
             (swiglu, gates, partial(self._swiglu, gates)),
             (attention, attends and self.layout.cp == 1, self._attention),
+            (document_attention, attends and self.layout.cp == 1 and packs_16_bits, self._documents),
             (ring_block, attends and self.layout.cp > 1, self._ring),
             (ring_block_backward, attends and self.layout.cp > 1, self._ring_backward),
             (permute_tokens, groups and self.is_declared, self._permutation),
@@ -64,6 +70,7 @@ class Trials:
             (select_keys, self.is_sparse and self.stage != "dense", self._selection),
             (sparse_attention, self.is_sparse, self._sparse_attention),
             (indexer_loss, self.is_sparse and self.stage, self._indexer_loss),
+            (compiled_layer, self.compiles, self._layer),
         ]
         return {kernel: make() for kernel, is_called, make in plan if is_called}
 
@@ -88,16 +95,25 @@ class Trials:
             yield Trial((self._leaf(LENGTH, 2 * width, size=2),))
 
     def _attention(self) -> Iterator[Trial]:
-        places = torch.arange(LENGTH, device=self.device)
-        documents = torch.stack([places // 60, places // 131])
-        for visible in (None, Visibility(LENGTH, documents, window=100).mask(places, places)):
+        for window in (None, 100):
+            visible = Visibility(LENGTH, window).whole_mask(self.device)
             yield Trial((*self._heads(LENGTH, LENGTH), visible, self._scale(), 0.0))
+
+    def _documents(self) -> Iterator[Trial]:
+        documents = Documents.of(torch.arange(LENGTH) % torch.tensor([[60], [149]]), self.device)
+        for window in (None, 100):
+            yield Trial((*self._heads(LENGTH, LENGTH), documents, window, self._scale(), 0.0))
+
+    def _layer(self) -> Iterator[Trial]:
+        width = self.config.hidden_size // 2 * 2
+        angles = self._random(1, LENGTH, 1, width // 2, size=3, dtype=torch.float32).tile(2)
+        yield Trial((self._leaf(ROWS, LENGTH, 1, width), self._leaf(width), *_cos_and_sin(angles, self.dtype)))
 
     def _ring(self) -> Iterator[Trial]:
         places = torch.arange(2 * LENGTH, device=self.device)
         early, late, half = places[:LENGTH], places[LENGTH:], LENGTH // 2
         for queries, keys in ((early, early), (late, early[:half]), (late[half:], early)):
-            block = Block(Visibility(2 * LENGTH, None, None), queries, keys, queries is keys, self._scale())
+            block = Block(Visibility(2 * LENGTH, None), queries, keys, queries is keys, self._scale())
             yield Trial((*(tensor.detach() for tensor in self._heads(len(queries), len(keys))), block))
 
     def _ring_backward(self) -> Iterator[Trial]:

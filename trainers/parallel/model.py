@@ -1,6 +1,5 @@
 """A stock model, spread over the ranks. This is the one place that says in which order the transforms apply."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,11 +9,12 @@ from manyhead.conf.families import FAMILIES, Family
 from manyhead.conf.schema import Config
 from manyhead.trainers.accelerator import DTYPES, Accelerator
 from manyhead.trainers.batches import Batch
+from manyhead.trainers.head import fuse_with_loss
 from manyhead.trainers.kernels.modules import apply_kernels
-from manyhead.trainers.loss import cross_entropy
 from manyhead.trainers.models.build import build_model, decoder_layers
 from manyhead.trainers.models.deepseek_v32.attention import apply_sparse_attention
 from manyhead.trainers.parallel.attention import apply_attention
+from manyhead.trainers.parallel.compiling import compile_layers
 from manyhead.trainers.parallel.context.ring import Ring
 from manyhead.trainers.parallel.expert.dispatch import apply_expert_parallelism
 from manyhead.trainers.parallel.expert.routing import Routing
@@ -23,10 +23,10 @@ from manyhead.trainers.parallel.offload import offload_attention
 from manyhead.trainers.parallel.parts import Inventory
 from manyhead.trainers.parallel.piece import Piece, cut_piece
 from manyhead.trainers.parallel.pipeline.runner import Pipeline
-from manyhead.trainers.parallel.pipeline.stage import LayerRange, Loss, Stage, WholeModel
+from manyhead.trainers.parallel.pipeline.stage import LayerRange, Stage, WholeModel
 from manyhead.trainers.parallel.recompute import not_recomputed_whole, recompute
 from manyhead.trainers.parallel.sharding import apply_sharding, materialize
-from manyhead.trainers.parallel.tensor import apply_tensor_parallelism, split_cross_entropy
+from manyhead.trainers.parallel.tensor import apply_tensor_parallelism
 
 
 class ParallelModel:
@@ -48,6 +48,7 @@ class ParallelModel:
         stages: dict[int, Stage] = self._split(self.stock, family) if family else {0: WholeModel(self.stock)}
         self.stages = list(stages.values())
         layers = [layer for stage in self.stages for layer in stage.layers]
+        compile_layers(layers, cfg)
         recompute(layers, cfg.train)
         if cfg.train.offload_attention:
             offload_attention(not_recomputed_whole(layers, cfg.train), accelerator)
@@ -66,15 +67,16 @@ class ParallelModel:
 
     def _split(self, model: Any, family: Family) -> dict[int, Stage]:
         layout, meshes = self.cfg.parallelism, self.meshes
-        loss: Loss = cross_entropy
+        dtype = DTYPES[self.cfg.train.precision]
         if layout.tp > 1:
-            apply_tensor_parallelism(model, family, meshes.tensor)
-            loss = partial(split_cross_entropy, vocabulary=model.config.vocab_size, group=meshes.tensor)
+            apply_tensor_parallelism(model, family, meshes.tensor, dtype)
+        else:
+            fuse_with_loss(model.lm_head, dtype)
         apply_expert_parallelism(model.model.layers, meshes.experts.split)
 
         ranges = layout.stages(model.config.num_hidden_layers)
         return {
-            index: LayerRange(model, ranges[index], index == 0, index == len(ranges) - 1, self.ring, loss)
+            index: LayerRange(model, ranges[index], index == 0, index == len(ranges) - 1, self.ring)
             for index in range(meshes.pipeline.rank(), len(ranges), layout.pp)
         }
 

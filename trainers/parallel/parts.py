@@ -12,6 +12,7 @@ from manyhead.trainers.models.build import named_weights
 from manyhead.trainers.models.deepseek_v32.mtp import EMBEDDING, mtp_layers
 from manyhead.trainers.models.weights import local_part
 from manyhead.trainers.parallel.mesh import Meshes, WeightMesh
+from manyhead.trainers.stopwatch import communicating
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,7 @@ def complete_gradients(parts: list[Part], meshes: Meshes) -> None:
     _sum_gradients([part for part in parts if part.at_both_ends], meshes.pipeline_ends)
 
 
+@communicating
 def _sum_gradients(parts: list[Part], group: dist.ProcessGroup) -> None:
     gradients = [local_part(part.weight.grad) for part in parts if part.weight.grad is not None]
     if gradients and group.size() > 1:

@@ -6,8 +6,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from manyhead.trainers.batches import PADDING, Batch
+from manyhead.trainers.batches import PADDING, Batch, Targets
 from manyhead.trainers.data.sample import IGNORED
+from manyhead.trainers.documents import Documents
 from manyhead.trainers.parallel.context.ring import Ring
 
 
@@ -15,7 +16,8 @@ from manyhead.trainers.parallel.context.ring import Ring
 class Piece:
     batch: Batch  # this context-parallel rank's chunks of each row
     owners: Tensor  # [rows, length] of the hidden states between layers, which tensor parallelism slices further
-    documents: Tensor | None  # [rows, whole length], numbered along each row; None where a row is one document
+    wanted: Targets  # of `batch`
+    documents: Documents | None  # of the whole rows
     samples: int  # this and the next two count the whole micro-batch
     tokens: int
     targets: int
@@ -32,11 +34,13 @@ def cut_piece(whole: Batch, ring: Ring, tensor: dist.ProcessGroup, mtp_depth: in
     inputs, targets, positions, owners = (
         values[:, mine] for values in (whole.inputs, whole.targets, whole.positions, whole.owners)
     )
-    batch = Batch(inputs, targets, positions, owners, whole.packed).to(device)
+    on_host = Batch(inputs, targets, positions, owners, whole.packed)
+    batch = on_host.to(device)
     return Piece(
         batch,
         owners=batch.owners.chunk(tensor.size(), dim=1)[tensor.rank()],
-        documents=(whole.positions == 0).cumsum(dim=1).to(device, non_blocking=True) if whole.packed else None,
+        wanted=on_host.targets_on(device),
+        documents=whole.documents_on(device),
         samples=int(whole.owners.max()) + 1,
         tokens=int((whole.owners != PADDING).sum()),
         targets=whole.target_count(),

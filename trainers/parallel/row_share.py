@@ -11,8 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from manyhead.trainers.documents import Documents
 from manyhead.trainers.parallel.context.ring import Ring
 from manyhead.trainers.parallel.tensor import gather_sequence
+from manyhead.trainers.stopwatch import communicating
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,10 @@ class Span:
 
 
 class RowShare:
-    def __init__(self, queries: int, documents: Tensor | None, ring: Ring, tensor: dist.ProcessGroup) -> None:
+    def __init__(self, queries: int, documents: Documents | None, ring: Ring, tensor: dist.ProcessGroup) -> None:
         self.ring, self.tensor, self.length = ring, tensor, queries * ring.size
         places = ring.places(ring.rank, self.length, torch.device("cpu"))
-        starts = None if documents is None else torch.searchsorted(documents, documents)
+        starts = None if documents is None else torch.searchsorted(documents.numbers, documents.numbers)
         self.spans, self.own_spans = _spans(places, starts), _spans(self.own(places[None])[0], starts)
 
     def own(self, by_query: Tensor) -> Tensor:
@@ -51,7 +53,8 @@ class RowShare:
         if self.tensor.size() == 1:
             return by_head.detach()
         leaving = torch.stack(by_head.detach().chunk(self.tensor.size(), dim=1)).contiguous()
-        dist.all_to_all_single(arriving := torch.empty_like(leaving), leaving, group=self.tensor)
+        with communicating:
+            dist.all_to_all_single(arriving := torch.empty_like(leaving), leaving, group=self.tensor)
         return torch.cat(arriving.unbind(), dim=2)
 
     def whole_row(self, keys: Tensor) -> Tensor:

@@ -15,6 +15,10 @@ from manyhead.trainers.accelerator import DTYPES, Accelerator
 from manyhead.trainers.parallel.expert.dispatch import routed_experts
 from manyhead.trainers.parallel.mesh import Meshes
 from manyhead.trainers.parallel.pipeline.stage import Stage, WholeModel
+from manyhead.trainers.stopwatch import communicating
+
+# Where FSDP gathers weights and reduces gradients, or waits for either.
+FSDP_WAITS = ("unshard", "wait_for_unshard", "post_backward", "finalize_backward")
 
 
 def apply_sharding(stage: Stage, cfg: Config, meshes: Meshes, accelerator: Accelerator) -> None:
@@ -37,6 +41,7 @@ def apply_sharding(stage: Stage, cfg: Config, meshes: Meshes, accelerator: Accel
     for unit in _units([stage]):  # sum, and not average: the meshes differ in size, and the loss is already a mean
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
+        _time_waits(unit)
     if declared and layout.zero == 3:
         _prefetch_one_layer_ahead(stage)
 
@@ -73,6 +78,12 @@ def free_gathered_weights(stages: Iterable[Stage]) -> None:
 
 def _units(modules: Iterable[nn.Module]) -> list[Any]:
     return [unit for module in modules for unit in module.modules() if isinstance(unit, FSDPModule)]
+
+
+def _time_waits(unit: Any) -> None:
+    if group := unit._get_fsdp_state()._fsdp_param_group:
+        for name in FSDP_WAITS:
+            setattr(group, name, communicating(getattr(group, name)))
 
 
 def _even_cut(ranks: int, weight: nn.Parameter) -> Shard:

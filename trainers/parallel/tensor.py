@@ -14,11 +14,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from manyhead.conf.families import Family
-from manyhead.trainers.data.sample import IGNORED
+from manyhead.trainers.head import Vocabulary, fuse_with_loss
+from manyhead.trainers.stopwatch import communicating
 
 
-def apply_tensor_parallelism(model: Any, family: Family, group: dist.ProcessGroup) -> None:
-    _split_vocabulary(model.model.embed_tokens, model.lm_head, group)
+def apply_tensor_parallelism(model: Any, family: Family, group: dist.ProcessGroup, dtype: torch.dtype) -> None:
+    _split_vocabulary(model.model.embed_tokens, model.lm_head, group, dtype)
     for layer in model.model.layers:
         attention, mlp = layer.self_attn, layer.mlp
         by_head = [projection for name in family.by_head if (projection := getattr(attention, name, None))]
@@ -39,14 +40,15 @@ def keep_slice(module: nn.Module, name: str, dim: int, group: dist.ProcessGroup)
         setattr(module, name, nn.Parameter(whole.narrow(dim, mine.start, len(mine)).contiguous(), whole.requires_grad))
 
 
+@torch.compiler.disable
 def gather_sequence(part: Tensor, group: dist.ProcessGroup) -> Tensor:
     """The ranks' parts, joined in the second dimension. Each part's gradient is summed over the ranks."""
     return _Gather.apply(part, group)
 
 
-def split_cross_entropy(logits: Tensor, targets: Tensor, vocabulary: int, group: dist.ProcessGroup) -> Tensor:
-    """The summed loss, the same on every rank, from each one's slice of the logits."""
-    return _SplitCrossEntropy.apply(logits.flatten(0, 1), targets.flatten(), own_range(vocabulary, group), group)
+@torch.compiler.disable
+def _scatter_sequence(term: Tensor, group: dist.ProcessGroup) -> Tensor:
+    return _Scatter.apply(term, group)
 
 
 def _split_block(block: nn.Module, first: list[nn.Linear], last: nn.Linear, group: dist.ProcessGroup) -> None:
@@ -57,26 +59,28 @@ def _split_block(block: nn.Module, first: list[nn.Linear], last: nn.Linear, grou
     _gather_input(block, group)
 
     def sum_and_scatter(inputs: Tensor) -> Tensor:
-        outputs = _Scatter.apply(F.linear(inputs, last.weight), group)
+        outputs = _scatter_sequence(F.linear(inputs, last.weight), group)
         return outputs if last.bias is None else outputs + last.bias
 
     last.forward = sum_and_scatter  # type: ignore[assignment]
 
 
-def _split_vocabulary(embedding: nn.Embedding, head: nn.Linear, group: dist.ProcessGroup) -> None:
+def _split_vocabulary(embedding: nn.Embedding, head: nn.Linear, group: dist.ProcessGroup, dtype: torch.dtype) -> None:
     mine, padding = own_range(embedding.num_embeddings, group), embedding.padding_idx
+    vocabulary = Vocabulary(mine, group)
     padding = padding - mine.start if padding is not None and padding in mine else None
     tied = head.weight is embedding.weight
     keep_slice(embedding, "weight", 0, group)
     keep_slice(head, "weight", 0, group)
     if tied:
         head.weight = embedding.weight
+    fuse_with_loss(head, dtype, vocabulary)
     _gather_input(head, group)
 
     def look_up(tokens: Tensor) -> Tensor:
-        indices, elsewhere = _within(tokens, mine)
+        indices, elsewhere = vocabulary.locate(tokens)
         vectors = F.embedding(indices, embedding.weight, padding)
-        return _Scatter.apply(vectors.masked_fill(elsewhere[..., None], 0), group)
+        return _scatter_sequence(vectors.masked_fill(elsewhere[..., None], 0), group)
 
     embedding.forward = look_up  # type: ignore[assignment]
 
@@ -84,21 +88,17 @@ def _split_vocabulary(embedding: nn.Embedding, head: nn.Linear, group: dist.Proc
 def _gather_input(block: nn.Module, group: dist.ProcessGroup) -> None:
     """Inside `forward` and not in a hook, so that recomputation keeps only a slice of the input."""
     forward = block.forward
-    block.forward = lambda hidden_states, **rest: forward(gather_sequence(hidden_states, group), **rest)
+    block.forward = lambda hidden_states, *more, **rest: forward(gather_sequence(hidden_states, group), *more, **rest)
 
 
-def _within(tokens: Tensor, mine: range) -> tuple[Tensor, Tensor]:
-    """Indices into this rank's slice of the vocabulary, and where the token is in another slice instead."""
-    elsewhere = (tokens < mine.start) | (tokens >= mine.stop)
-    return (tokens - mine.start).masked_fill(elsewhere, 0), elsewhere
-
-
+@communicating
 def _gather(hidden: Tensor, group: dist.ProcessGroup) -> Tensor:
     slices = [torch.empty_like(hidden, memory_format=torch.contiguous_format) for _ in range(group.size())]
     dist.all_gather(slices, hidden.contiguous(), group)
     return torch.cat(slices, dim=1)
 
 
+@communicating
 def _scatter(hidden: Tensor, group: dist.ProcessGroup) -> Tensor:
     slices = [part.contiguous() for part in hidden.chunk(group.size(), dim=1)]
     dist.reduce_scatter(total := torch.empty_like(slices[0]), slices, group=group)
@@ -129,27 +129,3 @@ class _Scatter(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return _gather(gradient, ctx.group), None
-
-
-class _SplitCrossEntropy(torch.autograd.Function):
-    """The ranks exchange three numbers for each token, and never the logits."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor, mine: range, group: dist.ProcessGroup) -> Tensor:
-        indices, elsewhere = _within(targets[:, None], mine)
-        largest = logits.amax(dim=1, keepdim=True).float()
-        dist.all_reduce(largest, dist.ReduceOp.MAX, group)
-        shifted = logits - largest
-        right = shifted.gather(1, indices).masked_fill(elsewhere, 0)
-        exponentials = shifted.exp_()
-        dist.all_reduce(sums := torch.stack([right, exponentials.sum(dim=1, keepdim=True)]), group=group)
-        right, total = sums
-
-        ignored = (targets == IGNORED)[:, None]
-        slopes = exponentials.div_(total).scatter_add_(1, indices, -(~elsewhere).float())
-        ctx.save_for_backward(slopes.masked_fill_(ignored, 0))
-        return (total.log() - right).masked_fill(ignored, 0).sum()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return ctx.saved_tensors[0] * gradient, None, None, None

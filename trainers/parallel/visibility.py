@@ -1,27 +1,32 @@
-"""Which keys a query may see."""
+"""Which keys of its own document a query may see."""
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 
 @dataclass(frozen=True)
 class Visibility:
-    """The earlier tokens of its own document, within the window."""
+    """The earlier tokens, within the window."""
 
-    length: int  # of a whole row
-    documents: Tensor | None  # [rows, length]; None where each row is one document
+    length: int  # of the document
     window: int | None
 
     @property
     def is_only_causal(self) -> bool:
-        return self.documents is None and (self.window is None or self.window >= self.length)
+        return self.window is None or self.window >= self.length
 
     def mask(self, queries: Tensor, keys: Tensor) -> Tensor:
-        """[rows or 1, 1, queries, keys], for tokens given by their places in the whole row."""
-        visible = (keys <= queries[:, None])[None]
+        """[1, 1, queries, keys], for tokens given by their places."""
+        visible = keys <= queries[:, None]
         if self.window:
             visible = visible & (keys > queries[:, None] - self.window)
-        if self.documents is not None:
-            visible = visible & (self.documents[:, queries, None] == self.documents[:, None, keys])
-        return visible[:, None]
+        return visible[None, None]
+
+    def whole_mask(self, device: torch.device) -> Tensor | None:
+        """None stands for the causal one."""
+        if self.is_only_causal:
+            return None
+        places = torch.arange(self.length, device=device)
+        return self.mask(places, places)

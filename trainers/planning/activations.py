@@ -7,6 +7,7 @@ from functools import cache
 from itertools import count
 
 from manyhead.conf.schema import Config
+from manyhead.trainers.head import chunk_tokens
 from manyhead.trainers.parallel.pipeline.timetable import passes
 from manyhead.trainers.planning.anatomy import Anatomy, Block
 from manyhead.trainers.planning.footprint import FP32, Footprint
@@ -59,14 +60,26 @@ class Activations:
         return need
 
     def _head(self) -> Footprint:
-        """Cross-entropy keeps the log-probabilities in fp32, and its backward pass forms two gradients as large."""
         sizes, model = self.sizes, self.model
-        logits = FP32 * sizes.tokens * math.ceil(model.vocabulary / sizes.tp)
-        heads = 1 + len(model.mtp)
-        inputs = (
-            sizes.own_tokens * sizes.norm(model.head, "model.norm") + heads * sizes.tokens * sizes.item * model.width
-        )
-        return Footprint(Counter(activations=inputs, logits=heads * logits), passing=Counter(loss=2 * logits))
+        per_token, heads = math.ceil(model.vocabulary / sizes.tp), 1 + len(model.mtp)
+        norms, rows = sizes.own_tokens * sizes.norm(model.head, "model.norm"), heads * sizes.tokens * model.width
+        if not model.family or "lm_head.base_layer.weight" in model.head.by_name:
+            # Plain cross-entropy keeps the log-probabilities in fp32, and its backward pass forms two as large.
+            logits = FP32 * sizes.tokens * per_token
+            kept = Counter(activations=norms + sizes.item * rows, logits=logits)
+            return Footprint(kept, passing=Counter(loss=2 * logits))
+
+        # The fused one keeps its gradients in fp32, or under fp16 its input.
+        chunk = min(sizes.tokens, chunk_tokens(self.cfg.hardware.device)) * per_token * (sizes.item + FP32)
+        of_weight = FP32 * per_token * model.width * self._head_learns()
+        passing = chunk + sizes.item * rows // heads + (sizes.item < FP32) * of_weight // 2
+        if self.cfg.train.precision == "fp16":
+            return Footprint(Counter(activations=norms + sizes.item * rows), passing=Counter(loss=passing + of_weight))
+        return Footprint(Counter(activations=norms + FP32 * rows + heads * of_weight), passing=Counter(loss=passing))
+
+    def _head_learns(self) -> bool:
+        model = self.model
+        return model.embedding.trains("model.embed_tokens") if model.is_tied else model.head.trains("lm_head")
 
 
 @cache

@@ -17,11 +17,9 @@ def deepspeed_state(cfg: Config, model: Anatomy) -> Footprint:
     ranks = _Ranks(cfg, model)
     need = (ranks.replicated, ranks.sharded_optimizer, ranks.sharded_optimizer, ranks.sharded_weights)[ranks.stage]()
 
-    # Saving gathers one weight at a time, and copies this rank's rows to the host. A background write copies again.
+    # Saving gathers one weight at a time, and copies this rank's rows to the host.
     need.passing["checkpoint"] = 2 * FP32 * model.largest_weight if ranks.stage else 0
-    weights, moments = ranks.share(FP32 * model.size), ranks.share(MOMENTS * model.trained)
-    staged = cfg.checkpoint.async_ * (weights + cfg.checkpoint.save_optimizer * moments)
-    need.host["checkpoint"] = weights + moments + staged
+    need.host["checkpoint"] = ranks.share(FP32 * model.size) + ranks.share(MOMENTS * model.trained)
     return need
 
 

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from manyhead.conf.schema import Config, known
 from manyhead.trainers.kernels.attention import TILE
 from manyhead.trainers.kernels.sparse import BLOCK_ELEMENTS, BLOCK_QUERIES
-from manyhead.trainers.parallel.attention import LONGEST_MASK
 from manyhead.trainers.planning.anatomy import Anatomy, Block
 from manyhead.trainers.planning.footprint import FP32, ITEM_BYTES
 
@@ -61,7 +60,7 @@ class LayerActivations:
             )
             per_query = max(attended, self.config.index_n_heads * length)
             return 4 * FP32 * min(BLOCK_ELEMENTS, rows * min(BLOCK_QUERIES, length) * per_query)
-        is_tiled = cfg.kernels == "plain" or (cfg.parallelism.cp > 1 and self._is_masked())
+        is_tiled = cfg.kernels == "plain" or (cfg.parallelism.cp > 1 and self._has_window())
         return is_tiled * 4 * FP32 * rows * min(TILE, length) * heads // self.tp * length // cfg.parallelism.cp
 
     # Everything below is in bytes for one token.
@@ -127,7 +126,7 @@ class LayerActivations:
     def _attend(self, layer: Block, heads: int, key_heads: int, key: int, value: int, around_value: int) -> int:
         """`around_value` is the size of the tensor that a value is a view of, which stays whole."""
         length, in_ring = self.cfg.train.seq_len, self.cfg.parallelism.cp > 1
-        masked = not in_ring and (self._has_window() or (self.cfg.data.mask_documents and length <= LONGEST_MASK))
+        masked = not in_ring and self._has_window()
         key_heads = heads if masked else key_heads  # transformers repeats them beside a mask
         output = self.inputs(layer, heads * value, "self_attn.o_proj")
 
@@ -135,10 +134,9 @@ class LayerActivations:
             copies = 3 if self.config.attention_dropout else 1  # the probabilities, the mask and their product
             return FP32 * heads * (2 * key + value + copies * length) + output
         operands = self.item * (heads * key + key_heads * (key + around_value))
-        return operands + max(output, self.item * heads * value) + FP32 * heads + masked * self.item * length
-
-    def _is_masked(self) -> bool:
-        return self.cfg.data.mask_documents or self._has_window()
+        result = self.item * heads * value  # which the output projection keeps too, unless documents' are joined first
+        outputs = output + result if self.cfg.data.mask_documents and not in_ring else max(output, result)
+        return operands + outputs + FP32 * heads + masked * self.item * length
 
     def _has_window(self) -> bool:
         return (getattr(self.config, "sliding_window", None) or math.inf) < self.cfg.train.seq_len

@@ -15,7 +15,7 @@ from manyhead.commands.continuing import Resume
 from manyhead.commands.job import Job, copies_of
 from manyhead.commands.plugging import make_way, plug_in, plug_in_problems
 from manyhead.commands.tasks import Task
-from manyhead.conf.checks import config_problems, input_settings_problems
+from manyhead.conf.checks import config_problems, input_settings_problems, profile_problems
 from manyhead.conf.compose import Composer, Composition
 from manyhead.conf.errors import Refusal, refuse_any
 from manyhead.conf.frozen import is_within
@@ -106,6 +106,7 @@ class Train(Task):
         files = prepare_model(cfg)
         derive(composition)
         data = prepare_samples(cfg, files.tokenizer)
+        refuse_any(profile_problems(cfg, composition.command_line))  # `train.steps` may be known only now
         cfg.optim.schedule_steps = cfg.optim.schedule_steps or cfg.train.steps
         copies = copies_of(composer, cfg, own_code)
         return TrainingJob(
@@ -186,6 +187,7 @@ def _checkpoint_problems(run: RunFolder, composition: Composition, step: int) ->
         yield "optim.lr has no effect past the schedule's end, where the rate is optim.min_lr. Set that."
     if composition.command_line.gives("train.loss_scale") and step and run.checkpoints.progress(step).loss_scale:
         yield "train.loss_scale has no effect: the scale has moved since the start, and the checkpoint holds it."
+    yield from profile_problems(cfg, composition.command_line, done=step)
     if known(cfg.train.steps) < step:
         yield f"train.steps={cfg.train.steps}, but the run has a checkpoint of step {step}. Raise it."
     continues = 0 < step < known(cfg.train.steps)

@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from manyhead.records.pulse import Pulse
-from manyhead.trainers import loss
 from tests.support.ranks import on_ranks
 from tests.support.reference import (
     GPT2,
@@ -134,10 +133,10 @@ def test_a_checkpoint_continues_on_other_ranks_stages_and_engines(tmp_path, star
 
 def train_with_an_infinite_loss_in_step_2(world, jobs):
     """On one rank and in one micro-batch, and with finite gradients."""
-    results, cross_entropy = [], loss.F.cross_entropy
+    results = []
     for job in jobs:
         trainer, extras = trainer_for(world, job), iter([0, 0, 0, 0, 0, torch.inf if world.rank else 0])
-        loss.F.cross_entropy = lambda *args, extras=extras, **kwargs: cross_entropy(*args, **kwargs) + next(extras, 0)
+        trainer.engine.model.lm_head.register_forward_hook(lambda _, __, loss, extras=extras: loss + next(extras, 0))
         results.append(rows := [])
         trainer.run(record=rows.append, pulse=Pulse())
     return results

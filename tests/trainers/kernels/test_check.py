@@ -5,7 +5,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from manyhead.trainers.accelerator import Accelerator
+from manyhead.trainers.accelerator import Cuda
 from manyhead.trainers.kernels.registry import KERNELS
 from tests.support import npu
 from tests.support.reference import GPT2, LLAMA, MIXTRAL
@@ -14,7 +14,8 @@ from tests.trainers.kernels.helpers import ASCEND, SPARSE, faults, miniature_ope
 from tests.trainers.models.families import tiny_fields
 from tests.trainers.parallel.harness import MODELS
 
-TORCHS = Accelerator(0).fused_forms()
+TORCHS = {name: kernel.builtin for name, kernel in KERNELS.items() if kernel.builtin}
+ONLY_ON_CUDA = {"document_attention", "compiled_layer"}
 RING, LEARNING = {"parallelism.cp": 2}, {"model.indexer.stage": "sparse"}
 RUNS = [(MIXTRAL, {}), (MODELS["deepseek_v3"], RING | {"parallelism.tp": 2}), (SPARSE, LEARNING)]
 RELEASED_WIDTHS = {
@@ -40,12 +41,14 @@ def faults_in_all_runs(forms, precision, device="cpu"):
 def test_every_form_of_torch_and_of_ascend_is_tried_and_passes(precision):
     assert faults_in_all_runs(TORCHS, precision) == {(name, None) for name in TORCHS}
     with miniature_operators():
-        assert faults_in_all_runs(ASCEND, precision) == {(name, None) for name in KERNELS}
+        assert faults_in_all_runs(ASCEND, precision) == {(name, None) for name in KERNELS.keys() - ONLY_ON_CUDA}
 
 
 @pytest.mark.gpu
 def test_the_forms_of_cuda_pass():
     assert faults_in_all_runs(TORCHS, "bf16", "cuda") == {(name, None) for name in TORCHS}
+    cfg = config({"train.precision": "bf16", "data.pack": True, "hardware.device": "cuda"})
+    assert faults(cfg, Cuda(0).fused_forms(), "cuda") == dict.fromkeys({"attention", *ONLY_ON_CUDA})
 
 
 @pytest.mark.slow

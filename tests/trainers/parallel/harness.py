@@ -65,7 +65,10 @@ MODELS = {
 }
 SECTIONS = {
     "parallelism": ("tp", "pp", "cp", "ep", "layers_per_stage", "zero", "replicas", "offload"),
-    "train": ("micro_batch", "recompute", "recompute_layers", "offload_attention", "precision", "loss_scale", "steps"),
+    "train": (
+        *("micro_batch", "recompute", "recompute_layers", "offload_attention"),
+        *("compile", "precision", "loss_scale", "steps"),
+    ),
     "model": ("balance_loss", "bias_update"),
     "data": ("pack",),
 }

@@ -1,22 +1,29 @@
-"""The stock `forward`, which the DeepSpeed engine runs, keeps packed samples apart. test_layouts.py has the other."""
+"""The DeepSpeed engine's forward pass keeps packed samples apart. test_layouts.py has the other engine's."""
 
 import pytest
 import torch
 
 from manyhead.conf.families import FAMILIES, PACKABLE
-from manyhead.trainers.batches import collate
-from manyhead.trainers.loss import summed_loss
+from manyhead.trainers.batches import PADDING, collate
+from manyhead.trainers.engines.deepspeed_engine import _declared_loss
+from manyhead.trainers.head import fuse_with_loss
+from manyhead.trainers.parallel.attention import apply_attention
 from tests.support.reference import assert_within, mean_loss
 from tests.support.training import as_sample
 from tests.trainers.parallel.harness import MODELS, ROWS, starting_model
 
+CPU = torch.device("cpu")
 
-# The stock sparse attention does not, and the DeepSpeed engine is refused for it.
+
+# The DeepSpeed engine is refused for sparse attention.
 @pytest.mark.parametrize("family", [name for name in sorted(PACKABLE) if not FAMILIES[name].sparse])
 def test_packed_samples_give_the_gradients_of_separate_ones(family):
     model, batch = starting_model(MODELS[family]), collate([as_sample(row) for row in ROWS], pack=True)
-    assert batch.packed
-    losses = summed_loss(model, batch) / batch.target_count(), mean_loss(model, ROWS)[0]
+    assert batch.packed and PADDING not in batch.owners
+    separate = mean_loss(model, ROWS)[0]
+    apply_attention(model)
+    fuse_with_loss(model.lm_head, torch.float32)
+    packed = _declared_loss(model, batch, batch.documents_on(CPU), batch.targets_on(CPU)) / batch.target_count()
     names, weights = zip(*model.named_parameters(), strict=True)
-    for name, packed, separate in zip(names, *(torch.autograd.grad(loss, weights) for loss in losses), strict=True):
-        assert_within(packed, separate, name)
+    for name, *pair in zip(names, *(torch.autograd.grad(loss, weights) for loss in (packed, separate)), strict=True):
+        assert_within(*pair, name)

@@ -7,6 +7,7 @@ from typing import Any
 import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
+from deepspeed.comm import comm
 from torch import nn
 
 from manyhead.conf.deepspeed import deepspeed_config
@@ -14,6 +15,7 @@ from manyhead.conf.deepspeed_file import entries_in_force, weight_precision
 from manyhead.conf.schema import Config
 from manyhead.trainers.accelerator import DTYPES
 from manyhead.trainers.engines.zero.adam import build_adam
+from manyhead.trainers.stopwatch import communicating
 from manyhead.trainers.world import World
 
 log = logging.getLogger(__name__)
@@ -29,12 +31,33 @@ def start_deepspeed(model: Any, cfg: Config, world: World) -> tuple[Any, torch.o
     # DeepSpeed still calls collectives that torch has renamed, and torch warns of it at every call.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     deepspeed.init_distributed()  # adopts the world's process group
+    if not isinstance(comm.cdb, _Timed):
+        comm.cdb = _Timed(comm.cdb)
 
     config = deepspeed_config(cfg, hidden_size=model.get_input_embeddings().weight.shape[-1])
     _materialize(model, config, DTYPES[weight_precision(cfg)], device)
     adam = build_adam(model, cfg, world)
     engine, *_ = deepspeed.initialize(model=model, optimizer=adam, config=config)
     return engine, adam
+
+
+class _Timed:
+    """DeepSpeed's back end, or the handle of one of its collectives, with the waits on the stopwatch."""
+
+    def __init__(self, inner: Any) -> None:
+        self.inner = inner
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self.inner, name)
+        if not name.startswith(("all_", "reduce", "broadcast", "barrier", "wait")) or not callable(found):
+            return found
+
+        @communicating
+        def call(*args: Any, **kwargs: Any) -> Any:
+            result = found(*args, **kwargs)
+            return _Timed(result) if hasattr(result, "wait") else result
+
+        return call
 
 
 def _prepare_cpu() -> None:

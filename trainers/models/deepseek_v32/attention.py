@@ -13,6 +13,7 @@ from transformers.models.deepseek_v32.modeling_deepseek_v32 import DeepseekV32At
 
 from manyhead.conf.schema import Indexer
 from manyhead.trainers.batches import PADDING
+from manyhead.trainers.documents import Documents
 from manyhead.trainers.kernels.layers import rotary_half, rotary_interleaved
 from manyhead.trainers.kernels.sparse import NO_KEY, indexer_loss, select_keys, sparse_attention
 from manyhead.trainers.parallel.context.ring import Ring
@@ -51,7 +52,7 @@ class SparseAttention(DeepseekV32Attention):
         self,
         hidden_states: Tensor,
         position_embeddings: Tensors,
-        documents: Tensor | None,
+        documents: Documents | None,
         owners: Tensor,
         ring: Ring,
         **_: object,

@@ -5,6 +5,7 @@ mask, every meeting of two ranks is then the same amount of work.
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,8 +14,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from manyhead.trainers.accelerator import Accelerator
+from manyhead.trainers.documents import Documents
 from manyhead.trainers.kernels.ring import Block, ring_block, ring_block_backward
 from manyhead.trainers.parallel.visibility import Visibility
+from manyhead.trainers.stopwatch import communicating
 
 
 class Ring:
@@ -27,6 +30,11 @@ class Ring:
         chunks = torch.arange(length, device=device).tensor_split(2 * self.size)
         return torch.cat([chunks[rank], chunks[-1 - rank]])
 
+    def place(self, rank: int, length: int, index: int) -> int:
+        """One of those `places`, without a tensor."""
+        chunk = length // (2 * self.size)
+        return index + chunk * (rank if index < chunk else 2 * self.size - 2 - rank)
+
     def pass_on(self, tensors: list[Tensor]) -> Callable[[], list[Tensor]]:
         """Start sending these to the next rank. The function that is returned waits for the previous rank's."""
         outgoing = [tensor.contiguous() for tensor in tensors]
@@ -38,6 +46,7 @@ class Ring:
         ]
         works = dist.batch_isend_irecv(operations)
 
+        @communicating
         def wait() -> list[Tensor]:
             for work in works:
                 work.wait()
@@ -56,42 +65,59 @@ class Ring:
 
 
 class Meeting(NamedTuple):
-    """Of this rank's queries with one rank's keys: the parts of both that can see each other."""
+    """Of this rank's queries with one rank's keys: the parts of both that can see each other in one document."""
 
-    queries: slice
-    keys: slice
+    queries: tuple[slice, ...]  # indexes [rows, heads, tokens]
+    keys: tuple[slice, ...]
     block: Block
 
 
-def ring_attention(query: Tensor, key: Tensor, value: Tensor, scale: float, seen: Visibility, ring: Ring) -> Tensor:
+def ring_attention(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, documents: Documents | None, window: int | None, ring: Ring
+) -> Tensor:
     """All are [rows, heads, this rank's tokens, size]."""
-    both, early, late = slice(None), slice(query.size(2) // 2), slice(query.size(2) // 2, None)
+    every, held = slice(None), query.size(2)
+    both, early, late = range(held), range(held // 2), range(held // 2, held)
+    length = held * ring.size
+    spans = [(slice(row, row + 1), span) for row, span in documents.spans()] if documents else [(every, range(length))]
 
-    def meeting(source: int) -> Meeting:
-        queries, keys = (late if source > ring.rank else both), (early if source < ring.rank else both)
-        ours, theirs = (ring.places(rank, seen.length, query.device) for rank in (ring.rank, source))
-        return Meeting(queries, keys, Block(seen, ours[queries], theirs[keys], source == ring.rank, scale))
+    def within(span: range, rank: int, among: range) -> slice:
+        """Those of a rank's tokens that lie in this span of the row."""
+        start, stop = (
+            bisect_left(range(held), edge, among.start, among.stop, key=lambda at: ring.place(rank, length, at))
+            for edge in (span.start, span.stop)
+        )
+        return slice(start, stop)
 
-    meetings = [meeting((ring.rank - step) % ring.size) for step in range(ring.size)]
-    return _RingAttention.apply(query, key, value, meetings, ring)
+    def meetings_with(source: int) -> Iterator[Meeting]:
+        ours, theirs = (ring.places(rank, length, query.device) for rank in (ring.rank, source))
+        for rows, span in spans:
+            queries = within(span, ring.rank, late if source > ring.rank else both)
+            keys = within(span, source, early if source < ring.rank else both)
+            if queries.start < queries.stop and keys.start < keys.stop:
+                block = Block(Visibility(len(span), window), ours[queries], theirs[keys], source == ring.rank, scale)
+                yield Meeting((rows, every, queries), (rows, every, keys), block)
+
+    visits = [list(meetings_with((ring.rank - step) % ring.size)) for step in range(ring.size)]
+    return _RingAttention.apply(query, key, value, visits, ring)
 
 
 class _RingAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, meetings: list[Meeting], ring: Ring) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, visits: list[list[Meeting]], ring: Ring) -> Tensor:
         rows, heads, length, _ = query.shape
         # Laid out as the output projection reads it, so that the two keep one copy between them.
         output = query.new_zeros(rows, length, heads, value.size(-1), dtype=torch.float32).transpose(1, 2)
         lse = query.new_full((rows, heads, length), -math.inf, dtype=torch.float32)
-        for (queries, keys, block), visitors in zip(meetings, ring.circulate([key, value]), strict=True):
-            its_key, its_value = (tensor[:, :, keys] for tensor in visitors)
-            part, part_lse = ring_block(query[:, :, queries], its_key, its_value, block)
-            lse[:, :, queries] = merged = torch.logaddexp(lse[:, :, queries], part_lse)
-            output[:, :, queries].lerp_(part.float(), (part_lse - merged).exp()[..., None])
+        for meetings, (its_key, its_value) in zip(visits, ring.circulate([key, value]), strict=True):
+            for queries, keys, block in meetings:
+                part, part_lse = ring_block(query[queries], its_key[keys], its_value[keys], block)
+                lse[queries] = merged = torch.logaddexp(lse[queries], part_lse)
+                output[queries].lerp_(part.float(), (part_lse - merged).exp()[..., None])
 
         output = output.to(query.dtype)
         ctx.save_for_backward(query, key, value, output, lse)
-        ctx.meetings, ctx.ring = meetings, ring
+        ctx.visits, ctx.ring = visits, ring
         return output
 
     @staticmethod
@@ -100,17 +126,23 @@ class _RingAttention(torch.autograd.Function):
         query, key, value, output, lse = ctx.saved_tensors
         of_query, *of_visitors = (torch.zeros_like(tensor, dtype=torch.float32) for tensor in (query, key, value))
         arrival = of_visitors.copy
-        for (queries, keys, block), visitors in zip(ctx.meetings, ctx.ring.circulate([key, value]), strict=True):
-            its_key, its_value = (tensor[:, :, keys] for tensor in visitors)
-            its_query, its_output, its_lse, its_gradient = (
-                tensor[:, :, queries] for tensor in (query, output, lse, gradient)
-            )
-            query_share, *visitor_shares = ring_block_backward(
-                its_query, its_key, its_value, its_output, its_lse, its_gradient, block
-            )
-            of_query[:, :, queries] += query_share
-            of_visitors = arrival()
-            for total, share in zip(of_visitors, visitor_shares, strict=True):
-                total[:, :, keys] += share
-            arrival = ctx.ring.pass_on(of_visitors)
+        for meetings, (its_key, its_value) in zip(ctx.visits, ctx.ring.circulate([key, value]), strict=True):
+            shares = [
+                ring_block_backward(
+                    query[queries],
+                    its_key[keys],
+                    its_value[keys],
+                    output[queries],
+                    lse[queries],
+                    gradient[queries],
+                    block,
+                )
+                for queries, keys, block in meetings
+            ]
+            of_key, of_value = arrival()
+            for (queries, keys, _), (query_share, key_share, value_share) in zip(meetings, shares, strict=True):
+                of_query[queries] += query_share
+                of_key[keys] += key_share
+                of_value[keys] += value_share
+            arrival = ctx.ring.pass_on([of_key, of_value])
         return of_query, *arrival(), None, None

@@ -12,6 +12,7 @@ from manyhead.trainers.kernels.layers import swiglu
 from manyhead.trainers.kernels.modules import is_silu
 from manyhead.trainers.parallel.expert.exchange import Exchange
 from manyhead.trainers.parallel.tensor import keep_slice
+from manyhead.trainers.stopwatch import communicating
 
 WAVES = 2  # the tokens travel in this many parts, so that one is on its way while another is computed
 
@@ -53,7 +54,8 @@ def _across_ranks(experts: Any, group: dist.ProcessGroup, hidden: Tensor, choice
     waves = choices.tensor_split(WAVES)
     # Both are [rank, wave, expert of the receiving rank].
     leaving = torch.stack([tally(wave, experts.num_experts).view(group.size(), -1) for wave in waves], dim=1)
-    dist.all_to_all_single(arriving := torch.empty_like(leaving), leaving, group=group)
+    with communicating:
+        dist.all_to_all_single(arriving := torch.empty_like(leaving), leaving, group=group)
     sent, received = torch.stack([leaving, arriving]).sum(dim=-1).mT.tolist()  # the one wait for the device
 
     outward, places = [], []

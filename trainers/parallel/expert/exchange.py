@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from manyhead.trainers.stopwatch import communicating
+
 
 class Exchange:
     """Rank r gets the r-th run of rows. `sent` and `received` are the lengths of the runs, by rank."""
@@ -33,6 +35,7 @@ class _Route:
         work = dist.all_to_all_single(arriving, rows.contiguous(), received, sent, self.group, async_op=True)
         self.under_way.append((work, arriving))
 
+    @communicating
     def finish(self) -> Tensor:
         work, arrived = self.under_way.pop()
         work.wait()

@@ -18,6 +18,7 @@ from manyhead.conf.schema import Config
 from manyhead.trainers.batches import PADDING
 from manyhead.trainers.parallel.expert.dispatch import routed_experts, tally
 from manyhead.trainers.parallel.piece import Piece
+from manyhead.trainers.stopwatch import communicating
 
 Decisions = dict[nn.Module, tuple[Tensor, Tensor, Tensor]]  # each router's logits, weights and choices
 
@@ -66,7 +67,8 @@ class Routing:
         if not self.weight:
             return []
 
-        dist.all_reduce(counts, group=self.sequence)
+        with communicating:
+            dist.all_reduce(counts, group=self.sequence)
         losses = []
         for (router, (logits, _, choices)), its_counts in zip(decisions.items(), counts, strict=True):
             made = its_counts.sum(dim=1, keepdim=True).clamp(min=1)
@@ -76,6 +78,7 @@ class Routing:
         self.balance += loss.detach()
         return [self.weight * loss]
 
+    @communicating
     def end_step(self) -> dict[str, float]:
         """The step's metrics. From here on `load` is the whole step's, [layer with experts, expert], on every rank."""
         if not self.routers:

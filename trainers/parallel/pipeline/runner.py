@@ -14,6 +14,7 @@ from torch import Tensor
 from manyhead.trainers.parallel.piece import Piece
 from manyhead.trainers.parallel.pipeline.stage import Stage
 from manyhead.trainers.parallel.pipeline.timetable import Pass, Transfer, timetable
+from manyhead.trainers.stopwatch import communicating
 
 # Runs a stage on a micro-batch. Returns the stage's output, and then any further losses to minimise.
 Forward = Callable[[Stage, Piece, Tensor | None], list[Tensor]]
@@ -79,6 +80,7 @@ class _Post:
         tensor = tensor.detach().contiguous()
         self.outgoing = dist.isend(tensor, group=self.group, group_dst=self._rank(transfer.target)), tensor
 
+    @communicating
     def finish_sending(self) -> None:
         (work, _), self.outgoing = self.outgoing, (None, None)
         if work:
@@ -89,6 +91,7 @@ class _Post:
         work = dist.irecv(tensor, group=self.group, group_src=self._rank(transfer.source))
         self.incoming[transfer.target] = work, tensor
 
+    @communicating
     def collect(self, target: Pass) -> Tensor | None:
         """Nothing comes for the first stage's forward pass, nor for the last stage's backward pass."""
         work, tensor = self.incoming.pop(target, (None, None))

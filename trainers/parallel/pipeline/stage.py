@@ -1,6 +1,5 @@
 """The parts of a model that run in one go. Without a pipeline there is one, which is the whole model."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,8 +10,6 @@ from manyhead.trainers.models.build import decoder_layers
 from manyhead.trainers.models.deepseek_v32.mtp import mtp_layers
 from manyhead.trainers.parallel.context.ring import Ring
 from manyhead.trainers.parallel.piece import Piece
-
-Loss = Callable[[Tensor, Tensor], Tensor]  # of logits and targets
 
 
 class Stage(nn.Module):
@@ -43,16 +40,16 @@ class WholeModel(Stage):
 class LayerRange(Stage):
     """Consecutive layers of a declared family. The modules are the stock model's own, shared with it."""
 
-    def __init__(self, model: Any, layers: range, is_first: bool, is_last: bool, ring: Ring, loss: Loss) -> None:
+    def __init__(self, model: Any, layers: range, is_first: bool, is_last: bool, ring: Ring) -> None:
         super().__init__()
         self.trunk, self.mtp = [model.model.layers[index] for index in layers], mtp_layers(model) if is_last else []
         self.layers, self.is_first, self.is_last = self.trunk + self.mtp, is_first, is_last
-        self.ring, self.loss = ring, loss
+        self.ring = ring
         self.embedding: Any = model.model.embed_tokens if is_first or self.mtp else None
         self.rotary = model.model.rotary_emb
         self.blocks = nn.ModuleList(self.layers)
         self.norm: Any = model.model.norm if is_last else None
-        self.head: Any = model.lm_head if is_last else None
+        self.head: Any = model.lm_head if is_last else None  # fused with the loss
 
     def forward(self, piece: Piece, hidden: Tensor) -> Tensor:
         if self.is_first:
@@ -64,8 +61,8 @@ class LayerRange(Stage):
         if not self.is_last:
             return hidden
 
-        losses = [self.loss(self.head(self.norm(hidden)), piece.batch.targets)]
+        losses = [self.head(self.norm(hidden), piece.wanted)]
         for layer, ahead in zip(self.mtp, piece.ahead, strict=True):
             hidden, normalized = layer(hidden, self.embedding(ahead.batch.inputs), owners=ahead.owners, **shared)
-            losses.append(self.loss(self.head(normalized), ahead.batch.targets))
+            losses.append(self.head(normalized, ahead.wanted))
         return torch.stack(losses)

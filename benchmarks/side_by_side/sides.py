@@ -1,0 +1,138 @@
+"""Runs a work on either side. Both are timed from outside, by when their rows of metrics appear."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from benchmarks.side_by_side.works import Work
+from manyhead.launchers.addresses import LOOPBACK_ADDRESS, listen
+from manyhead.records.metrics import Metrics, Row
+from manyhead.records.run_folder import RunFolder
+from manyhead.trainers.data.prepared import PreparedData
+from manyhead.trainers.data.samples import TrainSamples
+
+HERE = Path(__file__).parent
+POLL_SECONDS = 0.01
+QUIET = {"MANYHEAD_SITE": "", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1", "WANDB_MODE": "offline"}
+# In a process of its own, which gives the device back.
+MAKE_WEIGHTS = """
+import json, sys, torch, transformers
+torch.manual_seed(0)
+config = transformers.AutoConfig.for_model(**json.loads(sys.argv[1]))
+with torch.device(sys.argv[2]):
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, sys.argv[3]))
+model.save_pretrained(sys.argv[4])
+"""
+
+
+@dataclass(frozen=True)
+class Run:
+    rows: list[Row]
+    times: list[float]  # of each row, in seconds since the command
+    seconds: float  # to its end
+
+
+class Sides:
+    """Ours must run first: the peer then gets the same samples in the same order."""
+
+    def __init__(self, work: Work, folder: Path) -> None:
+        self.folder, self.numbers = folder, count()
+        self.weights, self.data, self.ordered = (folder / name for name in ("start", "rows.jsonl", "ordered.json"))
+        self.data.write_text("".join(json.dumps(row) + "\n" for row in work.rows()))
+        dtype = "float32" if work.precision == "fp32" else "bfloat16"
+        self._follow([sys.executable, "-c", MAKE_WEIGHTS, json.dumps(work.model), work.device, dtype, self.weights])
+
+    def ours(self, work: Work, *overrides: str) -> Run:
+        experiment = f"ours_{next(self.numbers)}"
+        settings = {
+            "experiment": experiment,
+            "output_root": self.folder,
+            "tracker": "none",
+            "hardware.device": work.device,
+            "parallelism": "zero3" if work.zero3 else "ddp",
+            "cluster.devices": work.ranks,
+            "cluster.max_restarts": 0,
+            "model.pretrained": self.weights,
+            "data.path": self.data,
+            "train.seq_len": work.length,
+            "train.global_batch": work.global_batch,
+            "train.micro_batch": work.micro_batch,
+            "train.steps": work.steps,
+            "train.precision": work.precision,
+            "optim.schedule": "constant",
+            "optim.lr": work.lr,
+            "optim.warmup": work.warmup,
+            "checkpoint.every": work.save_every or "null",
+            "checkpoint.save_optimizer": bool(work.save_every or work.exports),
+            "export.enabled": work.exports,
+        }
+        changed = {override.partition("=")[0] for override in overrides}
+        words = [f"{key}={value}" for key, value in settings.items() if key not in changed]
+        first = RunFolder(self.folder / experiment / "v1")
+        run = self._follow([sys.executable, HERE.parents[1] / "run.py", *overrides, *words], first.metrics)
+        self._write_order(first)
+        return run
+
+    def peer(self, work: Work) -> Run:
+        folder = self.folder / f"peer_{next(self.numbers)}"
+        folder.mkdir()
+        arguments = {
+            "output_dir": str(folder),
+            "use_cpu": work.device == "cpu",
+            "ddp_backend": "gloo" if work.device == "cpu" else None,
+            "ddp_find_unused_parameters": False,
+            "bf16": work.precision == "bf16",
+            "max_steps": work.steps,
+            "per_device_train_batch_size": work.micro_batch,
+            "gradient_accumulation_steps": work.global_batch // (work.ranks * work.micro_batch),
+            "train_sampling_strategy": "sequential",
+            "optim": "adamw_torch_fused",
+            "learning_rate": work.lr,
+            "lr_scheduler_type": "constant_with_warmup",
+            "warmup_steps": work.warmup,
+            "adam_beta2": 0.95,
+            "weight_decay": 0.1,
+            "logging_steps": 1,
+            **({"save_steps": work.save_every} if work.save_every else {"save_strategy": "no"}),
+            "report_to": "none",
+            "disable_tqdm": True,
+        }
+        paths = {"model": str(self.weights), "rows": str(self.ordered)}
+        settings = {"arguments": arguments | work.peer, "zero3": work.zero3, "exports": work.exports, **paths}
+        (folder / "settings.json").write_text(json.dumps(settings))
+        with listen(LOOPBACK_ADDRESS, 0) as free:
+            place = ["--master-addr", LOOPBACK_ADDRESS, "--master-port", free.getsockname()[1]]
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", work.ranks, *place]
+        return self._follow([*torchrun, HERE / "peer.py", folder / "settings.json"], Metrics(folder / "metrics.jsonl"))
+
+    def _write_order(self, run: RunFolder) -> None:
+        data = TypeAdapter(PreparedData).validate_python(run.manifest()["prepared"]["data"])
+        stream = TrainSamples(run.config(), data)
+        samples = (stream[position] for position in range(data.train_samples))
+        rows = [{"input_ids": each.inputs.tolist(), "labels": [-100, *each.targets[:-1].tolist()]} for each in samples]
+        self.ordered.write_text(json.dumps(rows))
+
+    def _follow(self, command: list[object], metrics: Metrics | None = None) -> Run:
+        log, rows, times = self.folder / "output.log", [], []
+        variables = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"} | QUIET
+        started = time.perf_counter()
+        with (
+            log.open("w") as output,
+            subprocess.Popen(map(str, command), stdout=output, stderr=output, env=variables) as side,
+        ):
+            has_ended = False
+            while not has_ended:
+                time.sleep(POLL_SECONDS)
+                has_ended = side.poll() is not None
+                rows += metrics.new_rows() if metrics else []
+                times += [time.perf_counter() - started] * (len(rows) - len(times))
+        if side.returncode:
+            raise RuntimeError(f"{' '.join(map(str, command))[:300]} failed:\n{log.read_text()[-3000:]}")
+        return Run(rows, times, time.perf_counter() - started)

@@ -1,0 +1,24 @@
+"""`torch.compile` as a kernel, so that it is checked, recorded and, where it fails, done without, like the others."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from manyhead.trainers.kernels.layers import rms_norm, rotary_half, swiglu
+from manyhead.trainers.kernels.registry import kernel
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function)
+
+
+@kernel
+def compiled_layer(hidden: Tensor, weight: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """What the compiler fuses in a layer. Only the check calls it: where it passes, the layers are compiled."""
+    return swiglu.plain(rotary_half.plain(rms_norm.plain(hidden, weight, 1e-6), cos, sin))
+
+
+def compiled_form(*arguments: Tensor) -> Tensor:
+    return compiled(compiled_layer.plain)(*arguments)

@@ -1,0 +1,70 @@
+"""Where a step's time goes: to data, computation, other ranks, or a checkpoint."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ContextDecorator, contextmanager
+from typing import Any
+
+from manyhead.trainers.accelerator import Accelerator
+
+
+class Stopwatch(ContextDecorator):
+    """Adds up the time inside its `with` blocks and decorated functions, which may nest.
+
+    The time is that of the stream that computes, so work that runs beside the computation does not count.
+    """
+
+    def __init__(self) -> None:
+        self.accelerator: Accelerator | None = None
+        self.marks: list[Any] = []
+        self.depth = 0
+
+    def start(self, accelerator: Accelerator) -> None:
+        self.accelerator, self.marks, self.depth = accelerator, [], 0
+
+    def stop(self) -> float:
+        """The seconds since `start`. The device must have finished its work."""
+        accelerator, self.accelerator = self.accelerator, None
+        assert accelerator
+        return sum(map(accelerator.seconds_between, self.marks[::2], self.marks[1::2]))
+
+    def __enter__(self) -> None:
+        self._mark()
+        self.depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        self.depth -= 1
+        self._mark()
+
+    def _mark(self) -> None:
+        if self.accelerator and not self.depth:
+            self.marks.append(self.accelerator.mark())
+
+
+communicating = Stopwatch()  # one for the process: libraries' hooks and autograd's nodes can be handed nothing
+
+
+class StepClock:
+    """A save comes after its step's row, so it counts towards the next step."""
+
+    def __init__(self, accelerator: Accelerator) -> None:
+        self.accelerator, self.started = accelerator, 0.0
+        self.parts = {"data": 0.0, "checkpoint": 0.0}
+
+    @contextmanager
+    def part(self, name: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.parts[name] += time.perf_counter() - started
+
+    def start(self) -> None:
+        self.started = time.perf_counter() - self.parts["checkpoint"]
+        communicating.start(self.accelerator)
+
+    def stop(self) -> dict[str, float]:
+        """`step_time`, and the four times that it is the sum of."""
+        self.accelerator.synchronize()
+        whole = time.perf_counter() - self.started
+        parts, self.parts = self.parts | {"communication": communicating.stop()}, dict.fromkeys(self.parts, 0.0)
+        parts["compute"] = whole - sum(parts.values())
+        return {"step_time": whole} | {f"{name}_time": seconds for name, seconds in parts.items()}
