@@ -102,6 +102,11 @@ class Fleet:
                 )
             time.sleep(0.05)
 
+    def stand_by(self, cfg: Config, libraries: Sequence[str]) -> None:
+        """Lets this machine's agent import these already. Other nodes' environments are not known yet."""
+        if libraries and self.placement.way == "local" and not cfg.cluster.detach and (link := self._link(cfg, 0)):
+            link.send("stand by", values=to_values(cfg), libraries=list(libraries))
+
     def muster(self, cfg: Config, files: Sequence[str] = (), fewest: int | None = None) -> Team:
         """`cluster.nodes` healthy nodes that can read `files`, or as many as there are, down to `fewest`."""
         wanted, unfit = known(cfg.cluster.nodes), dict[int, Health]()
@@ -156,14 +161,10 @@ class Fleet:
         return {place: findings[place] for place in places}, master
 
     def ask(self, cfg: Config, place: int, question: str, **arguments: Any) -> Future[Any]:
-        """Starts the node, or starts it again, where it is not running."""
-        if place not in self._links or self._links[place].loss:
-            if not (link := self._connect(cfg, place)):
-                (absent := Future[Any]()).set_exception(NodeLost("It has not joined."))
-                return absent
-            link.listener = lambda link, message: self.inbox.put((link, message))
-            self._links[place] = link
-        return self._links[place].ask(question, **arguments)
+        if link := self._link(cfg, place):
+            return link.ask(question, **arguments)
+        (absent := Future[Any]()).set_exception(NodeLost("It has not joined."))
+        return absent
 
     def quick_answer(self, cfg: Config, place: int, answer: Future[Any], asked_at: float) -> Any:
         """A node that takes too long over it is given up."""
@@ -195,6 +196,15 @@ class Fleet:
         deadline = max((link.quiet_after for link in self._links.values()), default=0)
         while time.monotonic() < deadline and not self.is_interrupted():
             time.sleep(0.05)
+
+    def _link(self, cfg: Config, place: int) -> Link | None:
+        """Starts the node, or starts it again, where it is not running."""
+        if place not in self._links or self._links[place].loss:
+            if not (link := self._connect(cfg, place)):
+                return None
+            link.listener = lambda link, message: self.inbox.put((link, message))
+            self._links[place] = link
+        return self._links[place]
 
     def _connect(self, cfg: Config, place: int) -> Link | None:
         name = self.placement.hosts[place].name

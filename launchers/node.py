@@ -5,6 +5,7 @@ or falls silent, it ends everything that it started.
 """
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
@@ -13,11 +14,13 @@ import threading
 import time
 import traceback
 from pathlib import Path
+from typing import IO
 
 import psutil
 
 from manyhead.conf.errors import Refusal
-from manyhead.launchers import questions
+from manyhead.conf.frozen import from_values
+from manyhead.launchers import questions, standby
 from manyhead.launchers.addresses import route_to
 from manyhead.launchers.channel import Channel, Message, decode, encode
 from manyhead.launchers.environment import environment
@@ -32,28 +35,40 @@ def agent_command(run: RunFolder) -> list[str]:
     return [sys.executable, str(run.code), "manyhead.launchers.agent"]
 
 
-class AgentProcess:
-    """It stays for later attempts and runs with the same code and environment, which then need no imports."""
+class Spawn:
+    """An agent's process, which ends when the node's end of its lifeline closes."""
 
-    def __init__(self, run: RunFolder, order: Message, variables: dict[str, str], launcher: Channel) -> None:
-        self.code, self.made_for, self.launcher = run.code, (order["code"], variables), launcher
-        self.attempt = order["id"]
-        self.crew: int | None = None  # the process group of the workers
-        self.workers: list[psutil.Process] = []
-        self.idle = threading.Event()
-        self.idle.set()
+    def __init__(self, command: list[str], variables: dict[str, str], log_file: IO[bytes] | None) -> None:
+        self.variables = variables
         lifeline, self.lifeline = os.pipe()
-        with run.agent_log(order["attempt"], order["node"]).open("ab") as log_file, open(lifeline):  # noqa: PTH123
+        with open(lifeline):  # noqa: PTH123
             self.process = subprocess.Popen(
-                [*agent_command(run), str(lifeline)],
+                [*command, str(lifeline)],
                 env=variables,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                stderr=log_file,
+                stderr=log_file or subprocess.DEVNULL,
                 pass_fds=[lifeline],
                 bufsize=0,
                 start_new_session=True,  # Ctrl-C reaches only the launcher
             )
+
+    def discard(self) -> None:
+        with self.process:
+            self.process.kill()
+        os.close(self.lifeline)
+
+
+class AgentProcess:
+    """It stays for later attempts and runs with the same code and environment, which then need no imports."""
+
+    def __init__(self, run: RunFolder, order: Message, spawn: Spawn, launcher: Channel) -> None:
+        self.code, self.made_for, self.launcher = run.code, (order["code"], spawn.variables), launcher
+        self.process, self.lifeline, self.attempt = spawn.process, spawn.lifeline, order["id"]
+        self.crew: int | None = None  # the process group of the workers
+        self.workers: list[psutil.Process] = []
+        self.idle = threading.Event()
+        self.idle.set()
         threading.Thread(target=self._relay, name="agent's messages", daemon=True).start()
         threading.Thread(target=self._mourn, name="agent's end", daemon=True).start()
 
@@ -120,6 +135,7 @@ class Node:
     def __init__(self, launcher: Channel) -> None:
         self.launcher = launcher
         self.agent: AgentProcess | None = None
+        self.standby: Spawn | None = None
 
     def serve(self) -> Message | None:
         """Returns the launcher's farewell, or None if the line was cut."""
@@ -137,6 +153,10 @@ class Node:
         match order["kind"], self.agent:
             case "question", _:
                 threading.Thread(target=self._answer, args=(order,), daemon=True).start()
+            case "stand by", None:
+                with contextlib.suppress(Refusal, OSError):  # preparing meets it again, and reports it
+                    command = [sys.executable, "-P", standby.__file__, *order["libraries"]]
+                    self.standby = Spawn(command, environment(from_values(order["values"])), None)
             case "prepare", _:
                 self._prepare(order)
             case "start", AgentProcess() as agent:
@@ -159,12 +179,24 @@ class Node:
             interface = route_to(order["master"])[1] if cfg.cluster.spans_nodes else None
             variables = environment(cfg, order["recorded"], interface) | order["variables"]
             if not (self.agent and self.agent.suits(order, variables)):
-                self._end_agent()
-                self.agent = AgentProcess(run, order, variables, self.launcher)
+                spawn = self._spawn(run, run.agent_log(order["attempt"], order["node"]), variables)
+                self.agent = AgentProcess(run, order, spawn, self.launcher)
             self.agent.send(order)
         except (Refusal, OSError) as error:
             self._end_agent()
             self.launcher.send("error", id=order["id"], rank=None, cause=str(error), type=type(error).__name__)
+
+    def _spawn(self, run: RunFolder, log: Path, variables: dict[str, str]) -> Spawn:
+        """The one that stands by, if it has the right environment."""
+        waiting, command = self.standby, agent_command(run)
+        if waiting and waiting.variables == variables and waiting.process.stdin:
+            with contextlib.suppress(BrokenPipeError):
+                waiting.process.stdin.write(json.dumps([str(log), *command[1:]]).encode() + b"\n")
+                self.standby = None
+                return waiting
+        self._end_agent()
+        with log.open("ab") as log_file:
+            return Spawn(command, variables, log_file)
 
     def _answer(self, order: Message) -> None:
         try:
@@ -178,7 +210,9 @@ class Node:
     def _end_agent(self) -> None:
         if self.agent:
             self.agent.end()
-        self.agent = None
+        if self.standby:
+            self.standby.discard()
+        self.agent = self.standby = None
 
 
 def _is_alive(process: psutil.Process) -> bool:

@@ -37,6 +37,7 @@ def files_to_read(prepared: dict[str, Any]) -> list[str]:
 
 class Training(Work):
     entry_point = "manyhead.trainers.worker"
+    libraries = ("torch.distributed.launcher.api", "transformers.modeling_utils", "transformers.modeling_layers")
 
     def __init__(self, run: RunFolder) -> None:
         super().__init__(run)

@@ -13,6 +13,7 @@ from manyhead.records.run_folder import RunFolder
 
 class Work(ABC):
     entry_point: str  # a module with `preload(run)` and `main(run, pulse)`
+    libraries: tuple[str, ...] = ()  # the slowest imports of the entry point, which can begin before the run exists
     stop_notice = "Saving a checkpoint at the end of this step."
     shortfall = "The work is complete, with failures."  # the cause on record where `conclude` returns no 0
 

@@ -1,6 +1,8 @@
 """Everything that differs between kinds of device."""
 
+import ctypes
 import os
+import platform
 import resource
 import sys
 import time
@@ -17,6 +19,15 @@ from manyhead.trainers.kernels.registry import KERNELS, Fused
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 GIB = 2**30
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # of glibc's mallopt
+
+
+def keep_freed_memory() -> None:
+    """glibc would map each large tensor afresh, and the page faults cost more than most operations do."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_MAX, 0)
+        libc.mallopt(M_TRIM_THRESHOLD, -1)
 
 
 class Accelerator:
@@ -27,6 +38,7 @@ class Accelerator:
 
     def __init__(self, local_rank: int) -> None:
         self.device = torch.device("cpu")
+        keep_freed_memory()
 
     def synchronize(self) -> None:
         """Wait for the work that is queued on the device."""

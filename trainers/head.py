@@ -85,7 +85,7 @@ def _sweep(
     of_weight = torch.zeros_like(weight, dtype=torch.float32) if needs[1] else None
     size = chunk_tokens(rows.device.type)
     for chunk in (slice(start, start + size) for start in range(0, len(rows), size)):
-        scores = _log_probabilities(rows[chunk] @ weight.T, split)
+        scores = _log_probabilities((rows[chunk] @ weight.T).float(), split)
         indices, elsewhere = (split.locate if split else _at_home)(tokens[chunk, None])
         loss -= scores.gather(1, indices).masked_fill_(elsewhere, 0).sum()
         if not any(needs):
@@ -104,11 +104,12 @@ def _sweep(
 
 
 def _log_probabilities(logits: Tensor, split: Vocabulary | None) -> Tensor:
-    """The ranks of a split vocabulary exchange one number for each token, and never the logits."""
-    scores = logits.log_softmax(dim=1, dtype=torch.float32)
+    """In place. The ranks of a split vocabulary exchange one number for each token, and never the logits."""
+    first = logits[:, :1].clone()
+    scores = torch.log_softmax(logits, dim=1, out=logits)
     if split is None:
         return scores
-    mine = logits[:, :1] - scores[:, :1]  # the log-sum-exp
+    mine = first - scores[:, :1]  # the log-sum-exp
     with communicating:
         dist.all_gather(everyones := [torch.empty_like(mine) for _ in range(split.group.size())], mine, split.group)
     return scores.sub_((torch.cat(everyones, dim=1) - mine).logsumexp(dim=1, keepdim=True))

@@ -55,11 +55,13 @@ def main():
         import deepspeed
 
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # as in manyhead: neither side compiles
+        deepspeed.init_distributed()
     arguments = TrainingArguments(**settings["arguments"], deepspeed=ZERO3 if settings["zero3"] else None)
     model = AutoModelForCausalLM.from_pretrained(settings["model"], attn_implementation="sdpa", dtype=torch.float32)
     rows, metrics = json.loads(Path(settings["rows"]).read_text()), Path(arguments.output_dir, "metrics.jsonl")
     trainer = Trainer(model, arguments, data_collator=padded, train_dataset=rows, callbacks=[Rows(metrics)])
     trainer.train()
+    assert trainer.is_deepspeed_enabled == settings["zero3"] == hasattr(next(model.parameters()), "ds_tensor")
     if settings["exports"]:
         trainer.save_model()
 

@@ -43,7 +43,7 @@ class Sides:
     """Ours must run first: the peer then gets the same samples in the same order."""
 
     def __init__(self, work: Work, folder: Path) -> None:
-        self.folder, self.numbers = folder, count()
+        self.folder, self.device, self.numbers = folder, work.device, count()
         self.weights, self.data, self.ordered = (folder / name for name in ("start", "rows.jsonl", "ordered.json"))
         self.data.write_text("".join(json.dumps(row) + "\n" for row in work.rows()))
         dtype = "float32" if work.precision == "fp32" else "bfloat16"
@@ -85,7 +85,7 @@ class Sides:
         folder.mkdir()
         arguments = {
             "output_dir": str(folder),
-            "use_cpu": work.device == "cpu",
+            "use_cpu": work.device == "cpu" and not work.zero3,  # which would turn DeepSpeed off
             "ddp_backend": "gloo" if work.device == "cpu" else None,
             "ddp_find_unused_parameters": False,
             "bf16": work.precision == "bf16",
@@ -122,6 +122,7 @@ class Sides:
     def _follow(self, command: list[object], metrics: Metrics | None = None) -> Run:
         log, rows, times = self.folder / "output.log", [], []
         variables = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"} | QUIET
+        variables |= {"CUDA_VISIBLE_DEVICES": ""} if self.device == "cpu" else {}
         started = time.perf_counter()
         with (
             log.open("w") as output,

@@ -19,6 +19,7 @@ from manyhead.commands.launching import together
 from manyhead.commands.main import COMMANDS
 from manyhead.commands.rerun import derive_run_id, earlier_version, rerun
 from manyhead.commands.sweep import sweep
+from manyhead.commands.tasks import task_of
 from manyhead.conf.compose import Composer, Composition
 from manyhead.conf.errors import Refusal, did_you_mean, refuse_any
 from manyhead.conf.frozen import is_within, leaves, lookup, to_values
@@ -80,6 +81,7 @@ def main(argv: list[str]) -> int:
             if run:
                 outcome = rerun(run, cfg, composer, fleet)
             else:
+                fleet.stand_by(cfg, task_of(cfg).work.libraries)
                 notes: dict[str, Any] = {"run_id": cfg.run_id, "asked": asked} if cfg.run_id else {}
                 outcome = Job.prepare(composer, composition).launch(fleet, **notes)
         say(str(outcome.run.path))

@@ -14,7 +14,7 @@ from manyhead.conf.schema import Config
 from manyhead.trainers.accelerator import DTYPES, Accelerator
 from manyhead.trainers.parallel.expert.dispatch import routed_experts
 from manyhead.trainers.parallel.mesh import Meshes
-from manyhead.trainers.parallel.pipeline.stage import Stage, WholeModel
+from manyhead.trainers.parallel.pipeline.stage import LayerRange, Stage, WholeModel
 from manyhead.trainers.stopwatch import communicating
 
 # Where FSDP gathers weights and reduces gradients, or waits for either.
@@ -36,6 +36,8 @@ def apply_sharding(stage: Stage, cfg: Config, meshes: Meshes, accelerator: Accel
             mesh = meshes.experts.fsdp
             shard(experts, mesh=mesh, shard_placement_fn=partial(_even_cut, mesh.shape[-1]))
         shard(layer)
+    if embedding := _own_embedding(stage):  # apart from the head, it halves the largest buffers
+        shard(embedding, reshard_after_forward=False)
     shard(stage, reshard_after_forward=False)  # its backward pass comes first
 
     for unit in _units([stage]):  # sum, and not average: the meshes differ in size, and the loss is already a mean
@@ -78,6 +80,14 @@ def free_gathered_weights(stages: Iterable[Stage]) -> None:
 
 def _units(modules: Iterable[nn.Module]) -> list[Any]:
     return [unit for module in modules for unit in module.modules() if isinstance(unit, FSDPModule)]
+
+
+def _own_embedding(stage: Stage) -> nn.Module | None:
+    """One that shares its unit with a head, and is used once."""
+    if not (isinstance(stage, LayerRange) and stage.is_first and stage.is_last) or stage.mtp:
+        return None
+    is_tied = any(weight is stage.embedding.weight for weight in stage.head.parameters())
+    return None if is_tied else stage.embedding
 
 
 def _time_waits(unit: Any) -> None:

@@ -70,7 +70,7 @@ class Activations:
             return Footprint(kept, passing=Counter(loss=2 * logits))
 
         # The fused one keeps its gradients in fp32, or under fp16 its input.
-        chunk = min(sizes.tokens, chunk_tokens(self.cfg.hardware.device)) * per_token * (sizes.item + FP32)
+        chunk = min(sizes.tokens, chunk_tokens(self.cfg.hardware.device)) * per_token * (FP32 + sizes.item % FP32)
         of_weight = FP32 * per_token * model.width * self._head_learns()
         passing = chunk + sizes.item * rows // heads + (sizes.item < FP32) * of_weight // 2
         if self.cfg.train.precision == "fp16":
