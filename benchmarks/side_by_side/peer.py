@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import torch
+from accelerate import DistributedType, PartialState
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 ZERO3 = {
@@ -55,7 +56,8 @@ def main():
         import deepspeed
 
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # as in manyhead: neither side compiles
-        deepspeed.init_distributed()
+        # accelerate knows DeepSpeed only on accelerators.
+        PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_CPU)
     arguments = TrainingArguments(**settings["arguments"], deepspeed=ZERO3 if settings["zero3"] else None)
     model = AutoModelForCausalLM.from_pretrained(settings["model"], attn_implementation="sdpa", dtype=torch.float32)
     rows, metrics = json.loads(Path(settings["rows"]).read_text()), Path(arguments.output_dir, "metrics.jsonl")
