@@ -61,11 +61,13 @@ def input_settings_problems(cfg: Config, command_line: Layer) -> Iterator[str]:
 def profile_problems(cfg: Config, command_line: Layer, done: int = 0) -> Iterator[str]:
     """`done` steps have been taken. What an earlier launch asked for need not hold for this one."""
     train = cfg.train
-    if command_line.gives("train.profile") and train.steps:
-        for step in (step for step in train.profile if not done < step <= train.steps):
-            yield f"train.profile names step {step}, which this launch never takes. Name {done + 1} to {train.steps}."
-    if command_line.gives("train.profile_ranks") and not (0 <= max(train.profile_ranks, default=-1) < cfg.world_size):
-        yield f"train.profile_ranks must name some of the ranks 0 to {cfg.world_size - 1}."
+    if not (train.profile and (command_line.gives("train.profile") or command_line.gives("train.profile_ranks"))):
+        return
+    if missed := [step for step in train.profile if not done < step <= (train.steps or step)]:
+        fix = f"Name steps from {done + 1} to {train.steps}, or raise" if done != train.steps else "Raise"
+        yield f"train.profile names step {missed[0]}, which this launch never takes. {fix} train.steps."
+    if not 0 <= max(train.profile_ranks, default=-1) < cfg.world_size:
+        yield f"train.profile_ranks={train.profile_ranks} must name some of the ranks 0 to {cfg.world_size - 1}."
 
 
 def looks_like_path(name: str) -> bool:

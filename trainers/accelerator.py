@@ -7,6 +7,7 @@ import resource
 import sys
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -39,6 +40,10 @@ class Accelerator:
     def __init__(self, local_rank: int) -> None:
         self.device = torch.device("cpu")
         keep_freed_memory()
+
+    def helper(self, name: str) -> ThreadPoolExecutor:
+        """A thread that may touch this rank's device."""
+        return ThreadPoolExecutor(1, name)
 
     def synchronize(self) -> None:
         """Wait for the work that is queued on the device."""
@@ -96,6 +101,10 @@ class Streamed(Accelerator):
         self.runtime.set_device(self.device)
         self.copies = self.runtime.Stream()  # one for both directions, so that a fetch follows its send
         self.computing, self.staging = self.runtime.current_stream(), self.runtime.Stream()
+
+    def helper(self, name: str) -> ThreadPoolExecutor:
+        # A new thread starts on the first device, and would take memory there.
+        return ThreadPoolExecutor(1, name, self.runtime.set_device, (self.device,))
 
     def synchronize(self) -> None:
         self.runtime.synchronize()

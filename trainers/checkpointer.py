@@ -7,7 +7,7 @@ import shutil
 import time
 import warnings
 from collections import ChainMap
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -33,7 +33,7 @@ FULL_BYTES = 2**20
 class Checkpointer:
     def __init__(self, settings: Checkpoint, store: Checkpoints, engine: Engine, world: World) -> None:
         self.settings, self.store, self.engine, self.world = settings, store, engine, world
-        self.writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self.writer = world.accelerator.helper("checkpoint")
         self.pending: Future[None] | None = None
         self.staging = Staging(world.accelerator)
         self.last_save = time.monotonic()

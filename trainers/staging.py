@@ -1,6 +1,6 @@
 """A copy of an engine's state in host memory, from which a checkpoint is written while training goes on."""
 
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ class Staging:
 
     def __init__(self, accelerator: Accelerator) -> None:
         self.accelerator = accelerator
-        self.copier = ThreadPoolExecutor(1, thread_name_prefix="staging")
+        self.copier = accelerator.helper("staging")
         self.copies: State = {}  # kept between saves: fresh memory costs more than the copy does
         self.copying: Future[State] | None = None
 

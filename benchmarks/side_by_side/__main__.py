@@ -54,8 +54,7 @@ def main() -> int:
 
 def _for_a_gpu(peak: float, is_toy: bool) -> Iterator[tuple[str, tuple[Work, Measure]]]:
     for name, work in ON_A_GPU.items():
-        target = 1.3 if name == "llama" and not is_toy else None
-        yield name, (toy(name) if is_toy else work, on_a_gpu(peak, faster=target))
+        yield name, (toy(name) if is_toy else work, on_a_gpu(peak, has_targets=name == "llama" and not is_toy))
 
 
 def _peak(parser: argparse.ArgumentParser) -> float:

@@ -131,11 +131,15 @@ def sweep(sides: Sides, work: Work) -> list[Figure]:
     return [Figure("s for 12 jobs", ours.seconds, sum(run.seconds for run in loop), at_most=0.35)]
 
 
-def on_a_gpu(peak_tflops: float, faster: float | None = None) -> Measure:
+def on_a_gpu(peak_tflops: float, has_targets: bool) -> Measure:
     def measure(sides: Sides, work: Work) -> list[Figure]:
         ours, peer = both(sides, work)
-        shares = (per_second(run, work, 100 * tflop(ours) / peak_tflops) for run in (ours, peer))
-        return [*speed_and_memory(ours, peer, work, faster), Figure("MFU, %", *shares)]
+        mine, theirs = (per_second(run, work, tflop(ours)) for run in (ours, peer))
+        return [
+            *speed_and_memory(ours, peer, work, faster=1.3 if has_targets else None),
+            Figure("MFU, %", 100 * mine / peak_tflops, 100 * theirs / peak_tflops),
+            Figure("TFLOP/s, against the peak", mine, peak_tflops, at_least=0.5 if has_targets else None),
+        ]
 
     return measure
 

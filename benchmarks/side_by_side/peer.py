@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from accelerate import DistributedType, PartialState
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
+from transformers.integrations import moe
 
 ZERO3 = {
     "zero_optimization": {
@@ -50,6 +51,12 @@ def padded(rows):
     }
 
 
+def autocast_experts():
+    """Autocast does not know grouped products, which would stay in fp32."""
+    product = moe._grouped_mm
+    moe._grouped_mm = lambda rows, weight, offs: product(rows, weight.bfloat16(), offs)
+
+
 def main():
     settings = json.loads(Path(sys.argv[1]).read_text())
     if settings["zero3"]:
@@ -59,6 +66,8 @@ def main():
         # accelerate knows DeepSpeed only on accelerators.
         PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_CPU)
     arguments = TrainingArguments(**settings["arguments"], deepspeed=ZERO3 if settings["zero3"] else None)
+    if arguments.bf16:
+        autocast_experts()
     model = AutoModelForCausalLM.from_pretrained(settings["model"], attn_implementation="sdpa", dtype=torch.float32)
     rows, metrics = json.loads(Path(settings["rows"]).read_text()), Path(arguments.output_dir, "metrics.jsonl")
     trainer = Trainer(model, arguments, data_collator=padded, train_dataset=rows, callbacks=[Rows(metrics)])

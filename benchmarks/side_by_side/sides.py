@@ -76,7 +76,7 @@ class Sides:
         changed = {override.partition("=")[0] for override in overrides}
         words = [f"{key}={value}" for key, value in settings.items() if key not in changed]
         first = RunFolder(self.folder / experiment / "v1")
-        run = self._follow([sys.executable, HERE.parents[1] / "run.py", *overrides, *words], first.metrics)
+        run = self._follow([sys.executable, HERE.parents[1] / "run.py", *overrides, *words], first.metrics, work.ranks)
         self._write_order(first)
         return run
 
@@ -86,7 +86,7 @@ class Sides:
         arguments = {
             "output_dir": str(folder),
             "use_cpu": work.device == "cpu" and not work.zero3,  # which would turn DeepSpeed off
-            "ddp_backend": "gloo" if work.device == "cpu" else None,
+            "ddp_backend": "gloo" if work.device == "cpu" and work.ranks > 1 else None,
             "ddp_find_unused_parameters": False,
             "bf16": work.precision == "bf16",
             "max_steps": work.steps,
@@ -109,8 +109,10 @@ class Sides:
         (folder / "settings.json").write_text(json.dumps(settings))
         with listen(LOOPBACK_ADDRESS, 0) as free:
             place = ["--master-addr", LOOPBACK_ADDRESS, "--master-port", free.getsockname()[1]]
-        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", work.ranks, *place]
-        return self._follow([*torchrun, HERE / "peer.py", folder / "settings.json"], Metrics(folder / "metrics.jsonl"))
+        # Under torchrun, one rank would pay for DDP too.
+        torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", work.ranks, *place] if work.ranks > 1 else []
+        command = [sys.executable, *torchrun, HERE / "peer.py", folder / "settings.json"]
+        return self._follow(command, Metrics(folder / "metrics.jsonl"), work.ranks)
 
     def _write_order(self, run: RunFolder) -> None:
         data = TypeAdapter(PreparedData).validate_python(run.manifest()["prepared"]["data"])
@@ -119,9 +121,10 @@ class Sides:
         rows = [{"input_ids": each.inputs.tolist(), "labels": [-100, *each.targets[:-1].tolist()]} for each in samples]
         self.ordered.write_text(json.dumps(rows))
 
-    def _follow(self, command: list[object], metrics: Metrics | None = None) -> Run:
+    def _follow(self, command: list[object], metrics: Metrics | None = None, ranks: int = 1) -> Run:
         log, rows, times = self.folder / "output.log", [], []
         variables = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"} | QUIET
+        variables["OMP_NUM_THREADS"] = str(max(1, len(os.sched_getaffinity(0)) // ranks))  # torchrun would give one
         variables |= {"CUDA_VISIBLE_DEVICES": ""} if self.device == "cpu" else {}
         started = time.perf_counter()
         with (

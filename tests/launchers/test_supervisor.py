@@ -32,12 +32,22 @@ def test_a_run_listens_on_loopback_is_locked_and_dies_with_its_launcher(tmp_path
         sockets = [found for process in processes for found in process.net_connections("tcp")]
         assert {found.laddr.ip for found in sockets if found.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
         assert run.worker(0).cmdline() == run.worker(0).parent().cmdline()  # forked, not started afresh
+        assert "standby.py" in " ".join(run.worker(0).cmdline())  # from the agent that began its imports early
+        assert list(run.folder.glob("code/manyhead/trainers/__pycache__/loop.*")), "it runs the folder's code"
         assert "still running" in manyhead(tmp_path, "resume", run.folder, code=2).err
 
         run.worker(1).suspend()
         launcher.kill()
         assert_all_end(processes)
     assert "it has failed" in manyhead(tmp_path, "stop", "latest").out
+
+
+def test_a_refusal_during_preparation_ends_the_agent_that_stood_by(tmp_path):
+    launcher = start(tmp_path, *SMALL, "model.config.hiden_size=32")
+    wait_until(lambda: any("standby.py" in " ".join(child.cmdline()) for child in family(launcher.pid)))
+    processes = family(launcher.pid)
+    assert "Did you mean hidden_size?" in finish(launcher, 2).err
+    assert all(map(is_gone, processes))
 
 
 def test_the_cause_is_named_and_the_count_of_restarts_starts_again_after_progress(tmp_path):

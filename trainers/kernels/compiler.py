@@ -11,6 +11,8 @@ from manyhead.trainers.kernels.registry import kernel
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    # Recomputation must get the graph that the forward pass got, even if another length has been compiled since.
+    torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
     return torch.compile(function)
 
 
