@@ -168,7 +168,7 @@ class Node:
             case "halt", agent:
                 if agent:
                     agent.halt()
-                if order["failed"]:
+                if order.get("failed"):
                     forget_devices()  # one may have dropped out
                 self.launcher.send("halted", id=order["id"])
 

@@ -24,7 +24,9 @@ def test_no_failure_changes_the_result(hosts, job, unbroken, tmp_path, layout, d
     cluster = [*hosts.over_ssh, "cluster.hostfile=hostfile", "cluster.hang_timeout=6", f"output_root={root}"]
     run = Watched(root / "quickstart/v1", hosts.start(tmp_path, *job, layout, *cluster, env=env))
     run.wait_for_progress(1)
-    assert run.worker(last).environ()["HF_TOKEN"] == SECRET and run.worker(last).cwd() == str(tmp_path)
+    agents = [process for process in hosts.pythons() if "manyhead.launchers.agent" in process.cmdline()]
+    assert [agent.environ()["HF_TOKEN"] for agent in agents] == [SECRET] * 2
+    assert run.worker(last).cwd() == str(tmp_path)
     assert not any("hf_dummy" in " ".join(p.cmdline()) for p in [*hosts.pythons(), *run.worker(0).parents()])
 
     failure = run.survives(run.worker(last).kill)
@@ -63,7 +65,8 @@ def test_no_failure_changes_the_result(hosts, job, unbroken, tmp_path, layout, d
     status = run.status
     assert status["state"] == "finished" and len(status["attempts"]) == 8
     wall = sum(attempt["seconds"] for attempt in status["attempts"])
-    assert status["goodput"] == pytest.approx(sum(row["step_time"] for row in run.rows()) / wall, abs=1e-3)
+    useful = sum(row["step_time"] - row["checkpoint_time"] for row in run.rows())
+    assert status["goodput"] == pytest.approx(useful / wall, abs=1e-3)
     assert not any(b"hf_dummy" in file.read_bytes() for file in root.rglob("*") if file.is_file())
 
 

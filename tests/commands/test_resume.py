@@ -24,7 +24,7 @@ def home(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def unbroken(home):
-    return manyhead(home, *JOB, *TWO_RANKS, "train.steps=80", "experiment=unbroken").run
+    return manyhead(home, *JOB, *TWO_RANKS, "train.steps=60", "experiment=unbroken").run
 
 
 @pytest.fixture(scope="module")
@@ -39,8 +39,8 @@ def moved(short, tmp_path):
 
 
 def test_stops_inside_the_warm_up_and_in_a_later_epoch_a_signal_and_a_kill_change_nothing(home, unbroken):
-    run = manyhead(home, *JOB, *TWO_RANKS, "train.steps=2", "optim.schedule_steps=80").run
-    with running(home, "resume", run.folder, "train.steps=80", step=7) as (launcher, _):
+    run = manyhead(home, *JOB, *TWO_RANKS, "train.steps=2", "optim.schedule_steps=60").run
+    with running(home, "resume", run.folder, "train.steps=60", step=7) as (launcher, _):
         launcher.send_signal(signal.SIGTERM)
         stopped = finish(launcher, 128 + signal.SIGTERM)
     step = run.json("status")["step"]
@@ -91,6 +91,7 @@ def test_a_resume_on_other_devices_continues_the_same_curve(short, moved, tmp_pa
         ("parallelism=zero3", "export"),
         ("data.path=other.jsonl", "samples differ"),
         ("optim.lr=0.1", "no effect past the schedule's end"),
+        ("train.profile=2", "Raise train.steps"),
         ("optim.lrr=1", "Did you mean optim.lr?"),
     ],
 )

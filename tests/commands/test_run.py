@@ -19,7 +19,7 @@ DUMMY_KEY = "0123456789abcdef0123456789abcdef01234567"
 
 @pytest.fixture(scope="module")
 def quickstart(tmp_path_factory):
-    return manyhead(tmp_path_factory.mktemp("at 07:14 with 空格"), env={"WANDB_API_KEY": DUMMY_KEY})
+    return manyhead(tmp_path_factory.mktemp("at 07:14 with 空格"), env={"WANDB_API_KEY": DUMMY_KEY}, warm=False)
 
 
 def test_the_quickstart_learns_and_says_so(quickstart):

@@ -27,7 +27,7 @@ def assert_all_end(processes):
 
 
 def test_a_run_listens_on_loopback_is_locked_and_dies_with_its_launcher(tmp_path):
-    with running(tmp_path, *ENDLESS, "tracker=wandb") as (launcher, run):
+    with running(tmp_path, *ENDLESS, "tracker=wandb", warm=False) as (launcher, run):
         processes, run = family(launcher.pid), Watched(run.folder)
         sockets = [found for process in processes for found in process.net_connections("tcp")]
         assert {found.laddr.ip for found in sockets if found.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
@@ -55,7 +55,7 @@ def test_the_cause_is_named_and_the_count_of_restarts_starts_again_after_progres
     switches.on("slow_save")
     settings = ["checkpoint.every=5", "checkpoint.async=false", "cluster.max_restarts=1", "cluster.hang_timeout=5"]
     settings += ["checkpoint.dir=disk"]
-    with running(tmp_path, *ENDLESS, *settings, env=switches.env) as (launcher, run):
+    with running(tmp_path, *ENDLESS, *settings, env=switches.env, warm=False) as (launcher, run):
         run = Watched(run.folder, launcher)
         run.wait_for_progress(1)  # the save took longer than a step may
         launcher.send_signal(signal.SIGHUP)
@@ -124,7 +124,7 @@ def test_restarts_run_out_without_progress(tmp_path):
 
 
 def test_a_second_ctrl_c_stops_a_run_that_cannot_save(tmp_path):
-    with running(tmp_path, *ENDLESS) as (launcher, run):
+    with running(tmp_path, *ENDLESS, warm=False) as (launcher, run):
         processes, run = family(launcher.pid), Watched(run.folder, launcher)
         run.worker(1).suspend()
         launcher.send_signal(signal.SIGINT)
@@ -152,7 +152,7 @@ def test_an_error_that_comes_twice_is_shown_with_its_rank_and_not_tried_again(tm
 @pytest.mark.slow
 def test_a_detached_run_reports_its_slow_rank_and_is_stopped_by_its_folder(tmp_path):
     (switches := Switches(tmp_path / "hook")).on("lag_1")
-    run = Watched(manyhead(tmp_path, *ENDLESS, "cluster.detach=true", env=switches.env).run.folder)
+    run = Watched(manyhead(tmp_path, *ENDLESS, "cluster.detach=true", env=switches.env, warm=False).run.folder)
     launcher = psutil.Process(run.status["launcher"]["pid"])
     try:
         run.wait_for(lambda: run.status["slow_ranks"])
@@ -170,7 +170,7 @@ def test_a_detached_run_reports_its_slow_rank_and_is_stopped_by_its_folder(tmp_p
 def test_a_command_that_a_scheduler_runs_again_resumes_its_version(tmp_path):
     (switches := Switches(tmp_path / "hook")).on("dawdle")
     command, env = [*SMALL, "train.steps=40"], switches.env | {"SLURM_JOB_ID": "77"}
-    with running(tmp_path, *command, env=env) as (launcher, run):
+    with running(tmp_path, *command, env=env, warm=False) as (launcher, run):
         twin = start(tmp_path, *command, env=env)
         launcher.send_signal(signal.SIGSTOP)  # so that it cannot finish first
         assert "run_id=77 is still running" in finish(twin, 2).err

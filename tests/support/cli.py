@@ -12,6 +12,8 @@ from pathlib import Path
 import psutil
 from safetensors.numpy import load_file
 
+from tests.support import warm as warm_servers
+
 ROOT = Path(__file__).parents[2]
 SMALL = [
     "tracker=none",
@@ -54,10 +56,12 @@ class Result:
         return Run(Path(self.out.splitlines()[-1]))
 
 
-def start(cwd, *arguments, env=None, script=ROOT / "run.py"):
+def start(cwd, *arguments, env=None, script=ROOT / "run.py", warm=False):
+    """A `warm` command skips its imports, and its process only stands for the launcher."""
     command = [sys.executable, str(script), *map(str, arguments)]
+    env = (warm_servers.environment() if warm else {}) | (env or {})
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
-    return subprocess.Popen(command, cwd=cwd, env=os.environ | (env or {}), text=True, **pipes)
+    return subprocess.Popen(command, cwd=cwd, env=os.environ | env, text=True, **pipes)
 
 
 def finish(process, code):
@@ -70,9 +74,9 @@ def finish(process, code):
     return Result(process.returncode, out, err)
 
 
-def manyhead(cwd, *arguments, code=0, **options):
+def manyhead(cwd, *arguments, code=0, warm=True, **options):
     """Runs in `cwd`, so versions land in its outputs/."""
-    return finish(start(cwd, *arguments, **options), code)
+    return finish(start(cwd, *arguments, warm=warm, **options), code)
 
 
 def wait_until(condition, seconds=240):
@@ -83,9 +87,9 @@ def wait_until(condition, seconds=240):
 
 
 @contextlib.contextmanager
-def running(cwd, *arguments, folder="outputs/quickstart/v1", step=2, **options):
+def running(cwd, *arguments, folder="outputs/quickstart/v1", step=2, warm=True, **options):
     """Yields the launcher and its run, once that has passed a step."""
-    process, run = start(cwd, *arguments, **options), Run(cwd / folder)
+    process, run = start(cwd, *arguments, warm=warm, **options), Run(cwd / folder)
 
     def has_trained():
         assert process.poll() is None, process.communicate()

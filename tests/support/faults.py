@@ -5,6 +5,7 @@ import os
 
 import psutil
 
+from tests.support import warm
 from tests.support.cli import Run, wait_until
 
 # Each file beside it is a switch.
@@ -47,7 +48,7 @@ sys.addaudithook(on_open)
 class Switches:
     def __init__(self, folder):
         folder.mkdir()
-        (folder / "sitecustomize.py").write_text(HOOK)
+        (folder / "sitecustomize.py").write_text((warm.HERE / "sitecustomize.py").read_text() + HOOK)
         self.folder = folder
         self.env = {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 
+from tests.support import warm
 from tests.support.cli import ROOT, is_gone, wait_until
 
 NODES = ["node0", "node1", "node2"]
@@ -107,7 +108,7 @@ class Hosts(contextlib.ExitStack):
         """The real command. It is ended with the cluster, at the latest."""
         command = self.on(host, *under, sys.executable, ROOT / "run.py", *arguments, cwd=cwd)
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
-        process = subprocess.Popen(command, env=self.env | (env or {}), text=True, **pipes)
+        process = subprocess.Popen(command, env=self.env | warm.environment() | (env or {}), text=True, **pipes)
         self.callback(process.kill)
         return process
 

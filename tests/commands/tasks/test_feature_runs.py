@@ -25,7 +25,7 @@ def test_with_a_corrupt_clip_and_repeated_kills_every_other_item_is_there_once(t
     rows = [{"path": "corrupt.mp4" if n == CORRUPT else "whole.mp4", "cap": f"take {n}"} for n in range(ITEMS)]
     out, run = tmp_path / "out", Run(tmp_path / "outputs/features/v1")
     settings = [f"data.path={write_rows(tmp_path / 'clips.jsonl', rows)}", "features.out=out", "cluster.max_restarts=1"]
-    process = start(tmp_path, "recipe=features", "rehearse=true", "tracker=none", *settings)
+    process = start(tmp_path, "recipe=features", "rehearse=true", "tracker=none", *settings, warm=True)
     stored = {}
     try:
         for attempt in (1, 2):  # more than max_restarts allows without progress

@@ -46,7 +46,7 @@ def test_a_trainer_script_is_swept_on_two_ranks_restarted_and_reported(tmp_path)
     arguments += ["--eval_strategy=steps", "--eval_steps=5"]
     arguments += ["--learning_rate", "${optim.lr}", "--output_dir", "${run_dir}/out"]
     sweep = ["-m", "recipe=script", "tracker=none", "cluster.devices=2", "optim.lr=1e-4,3e-2", "search.parallel=1"]
-    process = start(tmp_path, *sweep, "--", "train.py", *arguments)
+    process = start(tmp_path, *sweep, "--", "train.py", *arguments, warm=True)
     slow, fast = (Run(tmp_path / "outputs/script" / name) for name in ("v1", "v2"))
     try:
         wait_until(lambda: process.poll() is not None or len(list(tmp_path.glob("paused_*"))) == 2)

@@ -45,7 +45,7 @@ def each(runs, *marks):
 QUICK = (
     Run("llama tp", MODELS["llama"], PACKED | {"parallelism.tp": 2}, LAYERS | ATTENTION),
     Run("mixtral cp ep", MIXTRAL, UNPACKED | CP_EP, LAYERS | RING | EXPERTS),
-    Run("packed in the ring", MIXTRAL, PACKED | CP_EP | {"train.micro_batch": 8}, LAYERS | EXPERTS),
+    Run("packed in the ring", MIXTRAL, PACKED | CP_EP | {"train.micro_batch": 8}, LAYERS | RING | EXPERTS),
     Run("wrong on one rank", LLAMA, UNPACKED, LAYERS, wrong_scale_on_rank=1),
     Run("plain", MIXTRAL, PACKED | PLAIN, set()),
 )

@@ -25,13 +25,15 @@ def test_bytes_fall_with_each_degree(alone, ranks):
     assert moments == 2 * weights
 
     assert split["dense parallelism.zero=1"] == near([weights / ranks, moments / ranks, activations])
-    assert split[f"dense parallelism.cp={ranks}"] == near([weights, moments, activations / ranks])
+    embedding = DENSE["vocab_size"] * HIDDEN * 4  # and as large, the gradient that the head forms early
+    assert split[f"dense parallelism.cp={ranks}"] == near(
+        [weights, moments, (activations - embedding) / ranks + embedding]
+    )
 
-    gathered = (2 * LAYERS + 1) * ROW  # the inputs of attention, the MLP and the head
+    gathered = (2 * LAYERS + 1) * ROW  # the inputs of attention and the MLP, and the gradient of the head's
     expected = [weights / ranks, moments / ranks, (activations - gathered) / ranks + gathered]
     assert split[f"dense parallelism.tp={ranks}"] == near(expected)
 
-    embedding = DENSE["vocab_size"] * HIDDEN * 4
     stage = (weights - 2 * embedding) / ranks + embedding
     *kept, in_flight = split[f"dense parallelism.pp={ranks}"]
     assert kept == near([stage, 2 * stage])

@@ -124,14 +124,14 @@ def observed():
 
 def test_the_sharded_optimizer_gathers_and_reduces_once_a_step_beside_the_layers(observed):
     micro_batch = ["layer", "layer", "layer'", "layer'"]
-    last = ["layer", "layer", "layer'", "reduce", "layer'", "reduce", "reduce"]
-    assert observed["zero"][1] == ["gather"] * 3 + micro_batch * 2 + last
+    last = ["layer", "layer", "layer'", "reduce", "layer'", "reduce", "reduce", "reduce"]  # the head and the embedding
+    assert observed["zero"][1] == ["gather"] * 4 + micro_batch * 2 + last
 
 
 def test_higher_stages_trade_communication_for_memory(observed):
     counts = {zero: Counter(log) for zero, log in observed["zero"].items()}
-    assert (counts[2]["gather"], counts[2]["reduce"]) == (3, 9)
-    assert (counts[3]["gather"], counts[3]["reduce"]) == (15, 9)
+    assert (counts[2]["gather"], counts[2]["reduce"]) == (4, 12)
+    assert (counts[3]["gather"], counts[3]["reduce"]) == (18, 12)
 
 
 def test_tokens_travel_while_experts_compute_in_both_directions(observed):

@@ -51,7 +51,7 @@ def test_an_expert_is_sharded_over_the_ranks_that_hold_it():
 
 def test_the_fullest_pipeline_rank_is_the_one_that_is_reported():
     assert memory(4, "dense parallelism.pp=4").pipeline_rank == 0  # four micro-batches in flight
-    assert memory(4, "dense parallelism.pp=4 model.config.vocab_size=8192").pipeline_rank == 3  # the logits
+    assert memory(4, "dense parallelism.pp=4 model.config.vocab_size=65536").pipeline_rank == 3  # the head's gradient
 
 
 @pytest.mark.parametrize(("ranks", "stages", "micro_batches"), [(4, 4, 2), (4, 4, 19), (4, 12, 4), (4, 12, 32)])
