@@ -2,13 +2,14 @@
 
 import pytest
 
-from tests.support.cli import finish
+from tests.support.cli import finish, wait_until
 from tests.support.faults import Switches, Watched
 
 pytestmark = pytest.mark.slow
 
 STEPS = 4
 SHORT = ["parallelism=fsdp", f"train.steps={STEPS}", "export.enabled=false"]
+WHOLE = ["parallelism=fsdp", "train.steps=30"]
 TWO = "cluster.devices=2"
 MASTER = ["localhost", "node0"]  # as Kubeflow names it to each
 WAYS = {
@@ -24,7 +25,7 @@ WAYS = {
 
 @pytest.fixture(scope="module")
 def expected(unbroken):
-    return unbroken("parallelism=fsdp", "cluster.devices=4")
+    return unbroken(*WHOLE, "cluster.devices=4")
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +90,7 @@ def test_srun_starts_the_command_on_every_node(slurm, job, expected, tmp_path):
 def test_a_slurm_job_saves_and_requeues_before_its_limit(slurm, job, expected, tmp_path):
     (switches := Switches(tmp_path / "hook")).on("dawdle")
     batch = ["cluster=slurm", "cluster.nodes=2", TWO, "cluster.slurm.time=1:00:00", 'experiment=it\'s 100% "#1"']
-    launcher = slurm.start(tmp_path, *job, "parallelism=fsdp", "hardware=cpu", *batch, env=switches.env)
+    launcher = slurm.start(tmp_path, *job, *WHOLE, "hardware=cpu", *batch, env=switches.env)
     run = Watched(tmp_path / 'outputs/it\'s 100% "#1"/v1', launcher)
     run.wait_for_progress(1)
     job_id = run.status["job_id"]
@@ -109,7 +110,8 @@ def test_a_slurm_job_returns_its_exit_code_and_can_be_stopped_in_the_queue(slurm
     (switches := Switches(tmp_path / "hook")).on("raise_0", "planted")
     result = finish(slurm.start(tmp_path, *batch, env=switches.env), 1)
     assert "ValueError: planted" in result.out
-    assert "ExitCode=1:0" in slurm.run("login", "scontrol", "show", "job", result.run.json("status")["job_id"])
+    job_id = result.run.json("status")["job_id"]
+    wait_until(lambda: "ExitCode=1:0" in slurm.run("login", "scontrol", "show", "job", job_id), 60)
 
     held = finish(slurm.start(tmp_path, *batch, "cluster.detach=true", "cluster.slurm.options=--hold"), 0).run
     assert held.json("status")["state"] == "queued"

@@ -5,6 +5,7 @@ import math
 import re
 import shlex
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -24,10 +25,11 @@ PARTS, TASK = (
 @pytest.mark.slow
 def test_a_model_a_dataset_and_a_callback_train_and_outlive_their_files(tmp_path):
     write(tmp_path, MODULES)
-    run = manyhead(tmp_path, *PARTS, *SMALL, "train.steps=3", "data.split=[9,1]").run
+    cold = partial(manyhead, tmp_path, warm=False)  # a family needs torch to be imported before transformers
+    run = cold(*PARTS, *SMALL, "train.steps=3", "data.split=[9,1]").run
     (tmp_path / "parts.py").unlink()
     shutil.rmtree(tmp_path / "outputs/.cache")
-    manyhead(tmp_path, "resume", run.folder, "train.steps=4")
+    cold("resume", run.folder, "train.steps=4")
     assert [row["perplexity"] for row in run.rows()] == pytest.approx(
         [math.exp(row["loss"]) for row in run.rows()], 1e-4
     )
@@ -42,7 +44,7 @@ def test_a_model_a_dataset_and_a_callback_train_and_outlive_their_files(tmp_path
     assert errors[0] < 1e-5 < errors[1]
 
     assert (
-        manyhead(tmp_path, "reproduce", run.folder, "--steps", "2").run.json("reproduction")["verdict"] == "identical"
+        cold("reproduce", run.folder, "--steps", "2").run.json("reproduction")["verdict"] == "identical"
     )
 
 
