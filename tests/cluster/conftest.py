@@ -19,7 +19,13 @@ def hosts():
 
 @pytest.fixture(scope="session")
 def job():
-    return [*SMALL, "model.config.num_hidden_layers=1", "train.steps=90", "optim.schedule_steps=90", "checkpoint.every=3"]
+    return [
+        *SMALL,
+        "model.config.num_hidden_layers=1",
+        "train.steps=90",
+        "optim.schedule_steps=90",
+        "checkpoint.every=3",
+    ]
 
 
 @pytest.fixture(scope="session")

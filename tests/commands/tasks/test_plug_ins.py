@@ -43,9 +43,7 @@ def test_a_model_a_dataset_and_a_callback_train_and_outlive_their_files(tmp_path
     errors = [abs(held_out_loss(model, run) - run.rows()[-1]["eval_loss"]) for model in (own, stock)]
     assert errors[0] < 1e-5 < errors[1]
 
-    assert (
-        cold("reproduce", run.folder, "--steps", "2").run.json("reproduction")["verdict"] == "identical"
-    )
+    assert cold("reproduce", run.folder, "--steps", "2").run.json("reproduction")["verdict"] == "identical"
 
 
 def held_out_loss(model, run):

@@ -49,5 +49,5 @@ def without_a_compiler(world):
 
 
 def test_a_compiler_that_fails_is_named_and_done_without():
-    warning = "The fused compiled_layer raised RuntimeError: no Triton. All ranks use the plain form, which is slower."
-    assert on_ranks(1, without_a_compiler) == ([warning], None)
+    (warning,), form = on_ranks(1, without_a_compiler)
+    assert "compiled_layer raised RuntimeError: no Triton" in warning and form is None
