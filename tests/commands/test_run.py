@@ -113,7 +113,7 @@ def test_a_run_that_diverges_fails_and_keeps_its_good_checkpoint(tmp_path):
 
 def test_refusals_are_listed_together_without_torch_or_a_folder(tmp_path):
     mistakes = ["optim.lrr=1", "hardware=cpuu", "train.steps=many", "optim.lr=inf", "cluster.devices=3", "data.path=no"]
-    result = manyhead(tmp_path, *mistakes, code=2, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    result = manyhead(tmp_path, *mistakes, code=2, env={"PYTHONPROFILEIMPORTTIME": "1"}, warm=False)
     expected = ["mean optim.lr?", "mean cpu?", "train.steps=many", "finite", "global_batch=6 or", "no data at"]
     assert [part for part in expected if part not in result.err] == []
     assert " pydantic" in result.err and " torch" not in result.err and " transformers" not in result.err
