@@ -168,7 +168,7 @@ class Node:
             case "halt", agent:
                 if agent:
                     agent.halt()
-                if order.get("failed"):
+                if order["failed"]:
                     forget_devices()  # one may have dropped out
                 self.launcher.send("halted", id=order["id"])
 

@@ -70,7 +70,7 @@ def _pass_between(lane: Channel, node: Link) -> None:
         else:
             node.send(**order)
     node.listener = lambda *_: None
-    node.send("halt", id="")  # the lane may have been killed
+    node.send("halt", id="", failed=False)  # the lane may have been killed
 
 
 class BorrowedFleet(Fleet):
