@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.05
 ECHO_SECONDS = 1.0  # after an error, the time for its true cause to be reported
-DUMP_SECONDS = 1.0
+DUMP_SECONDS = 2.0
 HALT_SECONDS = 90
 LAST_WORD_SECONDS = 5.0  # for the nodes to end their workers, when a person insists
 

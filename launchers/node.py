@@ -25,9 +25,11 @@ from manyhead.launchers.addresses import route_to
 from manyhead.launchers.channel import Channel, Message, decode, encode
 from manyhead.launchers.environment import environment
 from manyhead.launchers.machine import forget_devices
+from manyhead.launchers.signals import STACKS_AT_ONCE, STACKS_WHEN_SAFE
 from manyhead.records.run_folder import RunFolder
 
 EXIT_SECONDS = 30  # for killed workers to give their devices back
+WAKE_SECONDS = 0.5
 
 
 def agent_command(run: RunFolder) -> list[str]:
@@ -83,11 +85,14 @@ class AgentProcess:
         with contextlib.suppress(BrokenPipeError):  # `_mourn` reports it
             self.process.stdin.write(encode(**order))
 
-    def signal_workers(self, *numbers: int) -> None:
-        for worker in self.workers:
-            with contextlib.suppress(psutil.Error):
-                for number in numbers:
-                    worker.send_signal(number)
+    def stop_workers(self) -> None:
+        _signal(self.workers, signal.SIGTERM)
+
+    def ask_for_stacks(self) -> None:
+        """A suspended worker must wake to write its own. That sets the others going, so they come first."""
+        suspended = [worker for worker in self.workers if _state(worker) == psutil.STATUS_STOPPED]
+        _signal([worker for worker in self.workers if worker not in suspended], STACKS_AT_ONCE)
+        threading.Timer(WAKE_SECONDS, _signal, (suspended, STACKS_WHEN_SAFE, signal.SIGCONT)).start()
 
     def halt(self) -> None:
         """Ends the workers. An agent that is still importing, or does not answer, ends with them."""
@@ -162,9 +167,9 @@ class Node:
             case "start", AgentProcess() as agent:
                 agent.send(order)
             case "stop", AgentProcess() as agent:
-                agent.signal_workers(signal.SIGTERM)
+                agent.stop_workers()
             case "dump", AgentProcess() as agent:
-                agent.signal_workers(signal.SIGUSR2, signal.SIGCONT)  # a suspended one must wake to write its stack
+                agent.ask_for_stacks()
             case "halt", agent:
                 if agent:
                     agent.halt()
@@ -215,11 +220,22 @@ class Node:
         self.agent = self.standby = None
 
 
+def _signal(processes: list[psutil.Process], *numbers: int) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            for number in numbers:
+                process.send_signal(number)
+
+
+def _state(process: psutil.Process) -> str:
+    with contextlib.suppress(psutil.Error):
+        if process.is_running():
+            return process.status()
+    return psutil.STATUS_DEAD
+
+
 def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
+    return _state(process) not in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE)
 
 
 def main(silence: str) -> None:
