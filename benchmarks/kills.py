@@ -4,7 +4,6 @@ python benchmarks/kills.py [--kills 50] [--seed 0] [overrides]
 """
 
 import argparse
-import contextlib
 import json
 import os
 import random
@@ -14,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from manyhead.records.metrics import is_measured
@@ -22,7 +22,8 @@ from manyhead.records.status import Status
 
 COMMAND = [sys.executable, str(Path(__file__).parents[1] / "run.py")]
 SETTINGS = ["cluster.devices=2", "parallelism=fsdp", "tracker=none", "checkpoint.every=5", "cluster.max_restarts=99"]
-STEPS_PER_KILL = 12  # the kills end well before the run does
+WINDOW = 10  # a kill falls within this many steps after an attempt's first checkpoint
+STEPS_PER_KILL = 25  # the kills end well before the run does
 
 
 def main() -> int:
@@ -57,25 +58,23 @@ def main() -> int:
 def kill_repeatedly(
     launcher: subprocess.Popen[bytes], run: RunFolder, kills: int, chance: random.Random
 ) -> list[float]:
-    def first_step_of(attempt: int) -> Status:
+    def wait_for(attempt: int, step_reached: Callable[[], int]) -> Status:
+        """Until this attempt is past the step that it began from."""
         while launcher.poll() is None:
             status = Status.read(run)
-            if len(status.attempts) == attempt and status.workers and len(run.metrics.rows()) > start(status):
+            if len(status.attempts) == attempt and status.workers and step_reached() > status.attempts[-1]["from_step"]:
                 return status
             time.sleep(0.01)
         raise SystemExit("The run ended before the kills did.")
 
-    def start(status: Status) -> int:
-        return status.attempts[-1]["from_step"]
-
-    times, status = [], first_step_of(1)
-    for attempt in range(2, kills + 2):
-        step_time = min(row["step_time"] for row in run.metrics.rows())
-        time.sleep(chance.uniform(0, STEPS_PER_KILL * step_time))
+    times: list[float] = []
+    for attempt in range(1, kills + 1):
+        # Failures with no checkpoint between them would only measure the pause, which doubles each time.
+        status = wait_for(attempt, lambda: run.checkpoints.latest())
+        time.sleep(chance.uniform(0, WINDOW * min(row["step_time"] for row in run.metrics.rows())))
         killed = time.monotonic()
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(chance.choice(Status.read(run).workers or status.workers)["pid"], signal.SIGKILL)
-        status = first_step_of(attempt)
+        os.kill(chance.choice(status.workers)["pid"], signal.SIGKILL)
+        wait_for(attempt + 1, lambda: len(run.metrics.rows()))
         times.append(round(time.monotonic() - killed, 2))
     return times
 

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -10,9 +11,16 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command compiles all 
 for name in [name for name in os.environ if name.startswith(("SLURM_", "PET_", "ARNOLD_"))]:
     del os.environ[name]  # the tests may themselves run in a job
 
+gc.set_threshold(100_000)  # with torch imported, a full collection takes a third of a second
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
+
+
+def pytest_sessionstart():
+    from tests.support.yaml_memory import remember_built_in_yaml
+
+    remember_built_in_yaml()
 
 
 def pytest_runtest_setup(item):

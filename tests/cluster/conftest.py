@@ -17,6 +17,13 @@ def hosts():
         yield hosts.build()
 
 
+@pytest.fixture(autouse=True)
+def no_leftovers(hosts):
+    """The runs of a test that failed must not fail the next."""
+    yield
+    hosts.kill(hosts.pythons())
+
+
 @pytest.fixture(scope="session")
 def job():
     return [

@@ -119,6 +119,11 @@ class Hosts(contextlib.ExitStack):
         """Every process of manyhead's on any of the hosts."""
         return [process for process in self._processes() if not is_gone(process) and _is_python(process)]
 
+    def kill(self, processes):
+        for process in processes:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
     def _processes(self):
         ours = {Path(f"/proc/{holder.pid}/ns/net").readlink() for holder in self.holders.values()}
         for process in psutil.process_iter():
@@ -129,9 +134,7 @@ class Hosts(contextlib.ExitStack):
     def _power_off(self):
         """Slurm's steps are no one's children, but all that runs in these namespaces was started here."""
         holders = {holder.pid for holder in self.holders.values()}
-        for process in (process for process in self._processes() if process.pid not in holders):
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+        self.kill(process for process in self._processes() if process.pid not in holders)
 
     def _boot(self, host):
         # As on Debian, a host's own name means loopback there.

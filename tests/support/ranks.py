@@ -12,7 +12,7 @@ from manyhead.conf.schema import Cluster, Config, Hardware
 from manyhead.launchers.agent import open_store
 from manyhead.trainers.world import join_world
 
-multiprocessing.set_forkserver_preload(["tests.support.training", "transformers.models.llama.modeling_llama"])
+multiprocessing.set_forkserver_preload(["tests.support.rank_server"])
 
 
 def on_ranks(size, function, *args, device="cpu"):

@@ -16,24 +16,30 @@ SLICE = 2**24  # elements; the device holds the moments of the slice in work and
 
 
 def build_adamw(cfg: Config, model: nn.Module, accelerator: Accelerator) -> torch.optim.AdamW:
-    arguments = adamw_arguments(cfg.optim, model)
-    arguments["params"] = [  # one fused step covers one mesh, and the experts may have their own
-        group | {"params": [weight for weight in group["params"] if weight.device_mesh == mesh]}
-        for group in arguments["params"]
-        for mesh in dict.fromkeys(weight.device_mesh for weight in group["params"])
-    ]
-    streamed = cfg.parallelism.offload == "optimizer"
-    optimizer = StreamedAdamW(accelerator, **arguments) if streamed else torch.optim.AdamW(**arguments, fused=True)
+    kind = StreamedAdamW if cfg.parallelism.offload == "optimizer" else ShardAdamW
+    return kind(accelerator, **adamw_arguments(cfg.optim, model))
 
-    def zeros(weight: Tensor) -> Tensor:
-        shape = local_part(weight).shape
-        return torch.zeros(shape, pin_memory=accelerator.pins_memory) if streamed else torch.zeros_like(weight)
 
-    for group in optimizer.param_groups:  # Adam would wait for its first step, but a checkpoint needs a place
-        for weight in group["params"]:
-            moments = {moment: zeros(weight) for moment in MOMENTS}
-            optimizer.state[weight] = {"step": torch.zeros((), device=local_part(weight).device), **moments}
-    return optimizer
+class ShardAdamW(torch.optim.AdamW):
+    """The fused step on this rank's shards as plain tensors, which need no mesh and no planning by DTensor."""
+
+    def __init__(self, accelerator: Accelerator, **arguments: Any) -> None:
+        super().__init__(**arguments, fused=True)
+        self.accelerator = accelerator
+        for group in self.param_groups:  # Adam would wait for its first step, but a checkpoint needs a place
+            for weight in group["params"]:
+                moments = {moment: self._zeros(local_part(weight)) for moment in MOMENTS}
+                self.state[weight] = {"step": torch.zeros((), device=local_part(weight).device), **moments}
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            weights = [weight for weight in group["params"] if weight.grad is not None]
+            states = ([self.state[weight][name] for weight in weights] for name in (*MOMENTS, "step"))
+            _update(group, list(map(local_part, weights)), [local_part(weight.grad) for weight in weights], *states)
+
+    def _zeros(self, shard: Tensor) -> Tensor:
+        return torch.zeros_like(shard)
 
 
 class _Slice(NamedTuple):
@@ -44,12 +50,8 @@ class _Slice(NamedTuple):
     moments: list[Tensor]  # on the host
 
 
-class StreamedAdamW(torch.optim.AdamW):
+class StreamedAdamW(ShardAdamW):
     """The moments come to the device a slice at a time, for the same fused step, and go back."""
-
-    def __init__(self, accelerator: Accelerator, **arguments: Any) -> None:
-        super().__init__(**arguments, fused=True)
-        self.accelerator = accelerator
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -59,12 +61,16 @@ class StreamedAdamW(torch.optim.AdamW):
         coming = self._fetch(slices[:1])
         for index, current in enumerate(slices):
             moments, coming = [wait() for wait in coming], self._fetch(slices[index + 1 : index + 2])
-            _update(current, *moments)
+            step = current.step.clone()  # which `adamw` counts up, and the weight's next slice needs as it was
+            _update(current.group, *([tensor] for tensor in (current.weight, current.gradient, *moments, step)))
             for on_host, on_device in zip(current.moments, moments, strict=True):
                 on_host.copy_(on_device, non_blocking=True)
         for _, weight in weights:
             self.state[weight]["step"] += 1
         self.accelerator.synchronize()  # a checkpoint may read the host's copy next
+
+    def _zeros(self, shard: Tensor) -> Tensor:
+        return torch.zeros(shard.shape, pin_memory=self.accelerator.pins_memory)
 
     def _slices(self, group: dict[str, Any], weight: Any) -> list[_Slice]:
         state = self.state[weight]
@@ -78,8 +84,8 @@ class StreamedAdamW(torch.optim.AdamW):
         return [self.accelerator.fetch_from_host(moment) for each in slices for moment in each.moments]
 
 
-def _update(part: _Slice, first: Tensor, second: Tensor) -> None:
-    settings = {name: part.group[name] for name in ("lr", "eps", "weight_decay", "amsgrad", "maximize", "fused")}
-    beta1, beta2 = part.group["betas"]
-    step = part.step.clone()  # which `adamw` counts up, and the weight's next slice needs as it was
-    adamw([part.weight], [part.gradient], [first], [second], [], [step], beta1=beta1, beta2=beta2, **settings)
+def _update(group: dict[str, Any], *tensors: list[Tensor]) -> None:
+    weights, gradients, firsts, seconds, steps = tensors
+    settings = {name: group[name] for name in ("lr", "eps", "weight_decay", "amsgrad", "maximize", "fused")}
+    beta1, beta2 = group["betas"]
+    adamw(weights, gradients, firsts, seconds, [], steps, beta1=beta1, beta2=beta2, **settings)

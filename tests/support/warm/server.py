@@ -16,13 +16,13 @@ from importlib import import_module
 from pathlib import Path
 
 SHARED = ["pydantic.type_adapter", "hydra.errors", "transformers.models.auto.modeling_auto"]
+FOR_WORKERS = [
+    *("torch.distributed.launcher.api", "torch.distributed.checkpoint", "transformers.models.llama.modeling_llama"),
+    *(() if shutil.which("nvidia-smi") else ("deepspeed", "peft")),  # they would start a GPU, which no fork can use
+]
 LIBRARIES = {
     "without_torch": [*SHARED, "transformers.models.llama.configuration_llama"],
-    "with_torch": [
-        *SHARED,
-        *("torch.distributed.launcher.api", "torch.distributed.checkpoint", "transformers.models.llama.modeling_llama"),
-        *(() if shutil.which("nvidia-smi") else ("deepspeed", "peft")),  # they would start a GPU, which no fork can use
-    ],
+    "with_torch": [*SHARED, *FOR_WORKERS],
 }
 
 

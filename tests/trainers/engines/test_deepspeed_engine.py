@@ -175,6 +175,7 @@ def what_stage_3_holds(world, job):
         "saved rows of the embedding": len(engine.state()["exp_avg.model.embed_tokens.weight"].to_local()),
         "buffers": {buffer.dtype for buffer in engine.model.buffers()},
         "compiled": list(OpBuilder._loaded_ops),
+        "has loaded Inductor": "torch._inductor.compile_fx" in sys.modules,
     }
 
 
@@ -185,6 +186,7 @@ def test_stage_3_reads_and_keeps_only_its_share_and_compiles_nothing(tmp_path):
         "saved rows of the embedding": 31,
         "buffers": {torch.float32},
         "compiled": [],
+        "has loaded Inductor": False,
     }
 
 

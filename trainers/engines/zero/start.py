@@ -1,8 +1,11 @@
 """From a model without memory to a running DeepSpeed engine, whose weights have no values yet."""
 
 import logging
+import os
 import warnings
+from importlib import import_module
 from typing import Any
+from unittest.mock import patch
 
 import deepspeed
 import torch
@@ -26,6 +29,7 @@ def start_deepspeed(model: Any, cfg: Config, world: World) -> tuple[Any, torch.o
     device = world.accelerator.device
     if device.type == "cpu":
         _prepare_cpu()
+    _import_muon_uncompiled()
     if entries_in_force(cfg).get("fp16.hysteresis") == 2:
         log.info("fp16.hysteresis is not used: an overflow halves the scale at once, and the step is repeated.")
     # DeepSpeed still calls collectives that torch has renamed, and torch warns of it at every call.
@@ -65,6 +69,14 @@ def _prepare_cpu() -> None:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     # torch computes in fp16 on every CPU, if slowly.
     get_accelerator().is_fp16_supported = lambda: True
+    # Without this, ZeRO-3 starts numactl for every bucket of gradients.
+    os.environ.setdefault("LOCAL_SIZE", os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def _import_muon_uncompiled() -> None:
+    """ZeRO imports this optimizer only to rule it out. Its decorators would load Inductor, which takes seconds."""
+    with patch("torch.compile", lambda function: function):
+        import_module("deepspeed.runtime.zero.muon.muon_optimizer")
 
 
 def _materialize(model: nn.Module, config: dict[str, Any], dtype: torch.dtype, device: torch.device) -> None:
