@@ -26,6 +26,7 @@ from manyhead.conf.frozen import is_within, leaves, lookup, to_values
 from manyhead.conf.hydra_app import PRIMARY
 from manyhead.conf.layers import GROUPS
 from manyhead.conf.overrides import quoted
+from manyhead.conf.schema import known
 from manyhead.launchers.console import command_name, say
 from manyhead.launchers.fleet import Fleet
 
@@ -72,7 +73,7 @@ def main(argv: list[str]) -> int:
     try:
         check(composition)
     except Refusal as refusal:
-        raise _with_context(refusal, composition, arguments) from refusal
+        raise _with_context(refusal, composer, composition, arguments) from refusal
 
     def lead(fleet: Fleet) -> int:
         if fleet.placement.way == "join" and fleet.placement.allocation and not cfg.run_id:
@@ -90,7 +91,9 @@ def main(argv: list[str]) -> int:
     return together(cfg, lead)
 
 
-def _with_context(refusal: Refusal, composition: Composition, arguments: argparse.Namespace) -> Refusal:
+def _with_context(
+    refusal: Refusal, composer: Composer, composition: Composition, arguments: argparse.Namespace
+) -> Refusal:
     """A valid config of a cluster's recipe that cannot start here: say what it is, and what can be done here."""
     cfg, layout = composition.cfg, composition.cfg.parallelism
     if cfg.task_name != "train":
@@ -105,13 +108,17 @@ def _with_context(refusal: Refusal, composition: Composition, arguments: argpars
     flags = ["--config-dir", str(arguments.config_dir)] if arguments.config_dir else []
     # The miniature brings its own size, data and weights.
     portable = [override for override in arguments.overrides if not override.lstrip("+").startswith(OF_THE_REAL_JOB)]
+    rehearsal = ""
+    if composer.has_miniature(known(composition.choices["recipe"])):
+        command = shlex.join([*flags, *portable, "rehearse=true"])
+        rehearsal = f"Try it in miniature, on the CPU:\n  {command_name()} {command}\n"
     return Refusal(
         f"{refusal}\n\n"
         f"Composed: {choices}\n"
         f"  {cfg.cluster.nodes} × {cfg.cluster.devices} {cfg.hardware.device} devices.{made_for}\n"
         f"  {layout.engine} engine, {degrees}; {cfg.train.precision}, "
         f"batches of {cfg.train.global_batch} × {cfg.train.seq_len} tokens\n"
-        f"Try it in miniature, on the CPU:\n  {command_name()} {shlex.join([*flags, *portable, 'rehearse=true'])}\n"
+        f"{rehearsal}"
         f"See its size and whether it fits:\n  {command_name()} plan {shlex.join([*flags, *arguments.overrides])}"
     )
 

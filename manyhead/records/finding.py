@@ -19,8 +19,8 @@ def resolve(path: Path, output_root: Callable[[], Path] = lambda: Path("outputs"
     wants_latest = path.name == LATEST
     folder = path.parent if wants_latest else path
     if not folder.parts or not (os.path.lexists(folder) or folder.is_absolute()):
-        under_root = output_root() / folder
-        folder = under_root if not folder.parts or os.path.lexists(under_root) else folder
+        root = output_root()
+        folder = root / folder if not folder.parts or os.path.lexists(root / folder.parts[0]) else folder
     return _latest(folder) if wants_latest else folder
 
 

@@ -148,7 +148,8 @@ def _refuse_if_unknown(key: str, versions: Sequence[Version]) -> None:
         known.update(_keys(version))
         if any(is_within(name, key) for name in known):
             return
-    raise Refusal(f"None of these runs has a field, metric, group or setting {key}.{did_you_mean(key, known)}")
+    hint = " A run records it where hardware.peak_tflops is set." if key == "mfu" else did_you_mean(key, known)
+    raise Refusal(f"None of these runs has a field, metric, group or setting {key}.{hint}")
 
 
 def _keys(version: Version) -> Iterator[str]:

@@ -51,9 +51,12 @@ class RunFolder:
         if (run.path / "sweep.json").is_file():
             raise Refusal(f"{path} is a sweep's folder. Name one of the versions that its sweep.json lists.")
         if not (run.path / "manifest.json").is_file():
-            versions = sorted(run.path.glob("v*/manifest.json"), key=lambda file: file.stat().st_mtime)
+            nearby, lack = (
+                (run.path, "has no manifest.json") if run.path.exists() else (run.path.parent, "does not exist")
+            )
+            versions = sorted(nearby.glob("v*/manifest.json"), key=lambda file: file.stat().st_mtime)
             example = versions[-1].parent if versions else "outputs/quickstart/v1"
-            raise Refusal(f"{path} is no run's folder: it has no manifest.json. Name a version, such as {example}.")
+            raise Refusal(f"{path} is no run's folder: it {lack}. Name a version, such as {example}.")
         if run.manifest()["format_version"] > FORMAT_VERSION:
             raise Refusal(f"{path} was written by a newer manyhead. Upgrade to open it.")
         return run

@@ -167,9 +167,8 @@ def prepared_record(cfg: Config, data: PreparedData, weights: Path | None, copy:
 def describe(cfg: Config, data: PreparedData) -> None:
     held_out = f", and {data.eval_samples:,} to evaluate on" if data.eval_samples else ""
     epochs = (cfg.train.steps or 0) * cfg.train.global_batch / data.train_samples
-    log.info(
-        "Data: %s samples%s. %s steps make %.3g epochs.", f"{data.train_samples:,}", held_out, cfg.train.steps, epochs
-    )
+    steps = "1 step makes" if cfg.train.steps == 1 else f"{cfg.train.steps} steps make"
+    log.info("Data: %s samples%s. %s %.3g epochs.", f"{data.train_samples:,}", held_out, steps, epochs)
     for note in data.notes:
         log.info("  %s", note)
 
