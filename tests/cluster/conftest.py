@@ -38,4 +38,6 @@ def job():
 @pytest.fixture(scope="session")
 def unbroken(hosts, job, tmp_path_factory):
     """The job on one machine."""
-    return cache(lambda *layout: manyhead(tmp_path_factory.mktemp("unbroken"), *job, *layout).run)
+    return cache(
+        lambda *layout: manyhead(tmp_path_factory.mktemp("unbroken"), *job, "checkpoint.every=null", *layout).run
+    )

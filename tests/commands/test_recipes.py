@@ -133,11 +133,18 @@ def test_skywork_sft_teaches_a_real_model_its_answers(tmp_path, lora):
     rows = [
         {"instruction": f"Who keeps the {colour} key?", "input": "", "output": name} for colour, name in facts.items()
     ]
-    write_rows(tmp_path / "facts.jsonl", rows * 4)
-    inputs = ["model.pretrained=HuggingFaceTB/SmolLM2-135M", "data.path=facts.jsonl", "train.precision=fp32"]
-    shorter = ["train.steps=16", "train.global_batch=8", "train.micro_batch=8", "optim.warmup=2", "tracker=none"]
+    write_rows(tmp_path / "facts.jsonl", rows)
+    inputs = ["model.pretrained=HuggingFaceTB/SmolLM2-135M", "data.path=facts.jsonl", "data.eval_path=facts.jsonl"]
+    inputs += ["train.precision=fp32"]
+    shorter = [
+        "train.steps=14",
+        "train.global_batch=4",
+        "train.micro_batch=4",
+        "optim.warmup=2",
+        "train.recompute=none",
+    ]
     method = ["lora=skywork", "optim.lr=2e-3"] if lora else ["optim.lr=2e-4"]
-    run = manyhead(tmp_path, "recipe=skywork_sft", *inputs, *shorter, *method).run
+    run = manyhead(tmp_path, "recipe=skywork_sft", "tracker=none", *inputs, *shorter, *method).run
 
     model = (AutoPeftModelForCausalLM if lora else AutoModelForCausalLM).from_pretrained(run.folder / "model").float()
     tokenizer = AutoTokenizer.from_pretrained(run.folder / "model")
@@ -165,3 +172,12 @@ def test_the_headline_command_explains_itself_on_a_machine_without_ascend_device
         part for part in [*missing, *commands, "parallelism=tp4_ep64", "parallelism.ep=64"] if part not in said
     ] == []
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_recipe_without_a_miniature_is_not_told_to_rehearse(tmp_path):
+    (tmp_path / "recipe").mkdir()
+    (tmp_path / "recipe/own.yaml").write_text(
+        "model: {config: {model_type: llama}}\ntrain: {steps: 1, global_batch: 16}"
+    )
+    said = manyhead(tmp_path, "--config-dir", ".", "recipe=own", "hardware=ascend", "cluster.devices=16", code=2).err
+    assert "run.py plan --config-dir" in said and "rehearse" not in said

@@ -160,9 +160,10 @@ def test_prepare_fills_the_cache_on_a_machine_without_the_devices(tmp_path):
 
 @pytest.mark.download
 def test_fine_tuning_a_real_model_on_real_text(tmp_path):
-    (tmp_path / "manual.txt").write_text("\n".join(pydoc_data.topics.topics.values())[:40_000])
+    (tmp_path / "manual.txt").write_text("\n".join(pydoc_data.topics.topics.values())[:12_000])
     arguments = ["model.pretrained=HuggingFaceTB/SmolLM2-135M", "data.path=manual.txt", "data.split=[95,5]"]
-    run = manyhead(tmp_path, *arguments, "cluster.devices=2", "train.steps=4", "train.eval_every=1").run
+    short = ["train.steps=4", "train.eval_every=1", "train.seq_len=32", "train.global_batch=8"]
+    run = manyhead(tmp_path, *arguments, "cluster.devices=2", *short).run
 
     first, *_, last = (row["eval_loss"] for row in run.rows() if "eval_loss" in row)
     assert last < first

@@ -3,19 +3,18 @@
 import gc
 from importlib import import_module
 
-from tests.support.warm.server import FOR_WORKERS
+from tests.support.warm.server import load_for_workers
 
 FAMILIES = ["qwen3", "mixtral", "deepseek_v2", "deepseek_v3"]
 ENGINES = ["torch_engine", "deepspeed_engine"]
 
 gc.disable()
+load_for_workers()
 for module in (
     "tests.support.training",
-    *FOR_WORKERS,
     *(f"transformers.models.{family}.modeling_{family}" for family in FAMILIES),
     *(f"manyhead.trainers.engines.{engine}" for engine in ENGINES),
 ):
     import_module(module)
-import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")  # compiles all its patterns
 gc.freeze()  # as an agent does: DeepSpeed collects garbage whenever it starts
 gc.enable()

@@ -15,22 +15,26 @@ import threading
 from importlib import import_module
 from pathlib import Path
 
-SHARED = ["pydantic.type_adapter", "hydra.errors", "transformers.models.auto.modeling_auto"]
+SHARED = ["pydantic.type_adapter", "hydra.errors", "transformers.models.llama.configuration_llama"]
 FOR_WORKERS = [
     *("torch.distributed.launcher.api", "torch.distributed.checkpoint", "transformers.models.llama.modeling_llama"),
     *(() if shutil.which("nvidia-smi") else ("deepspeed", "peft")),  # they would start a GPU, which no fork can use
 ]
-LIBRARIES = {
-    "without_torch": [*SHARED, "transformers.models.llama.configuration_llama"],
-    "with_torch": [*SHARED, *FOR_WORKERS],
-}
+
+
+def load_for_workers():
+    for library in FOR_WORKERS:
+        import_module(library)
+    import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")  # builds them all
 
 
 def serve(kind, listener):
     gc.disable()
-    if kind == "without_torch":
+    if kind == "with_torch":
+        load_for_workers()
+    else:
         sys.modules["torch"] = None
-    for library in LIBRARIES[kind]:
+    for library in (*SHARED, "transformers.models.auto.modeling_auto"):
         import_module(library)
     gc.freeze()
     gc.enable()

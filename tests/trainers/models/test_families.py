@@ -51,7 +51,7 @@ def test_load_train_and_export(tmp_path, subtests, engine, families):
     jobs = []
     for family in families:
         tiny_model(fields := tiny_fields(family)).save_pretrained(start := tmp_path / f"{family} start")
-        settings = SHARDED | {"parallelism.engine": engine}
+        settings = SHARDED | {"parallelism.engine": engine, "train.micro_batch": 1 if family in COMMON else 2}
         jobs.append(Job(tmp_path / family, ROWS, settings, completed({}, fields, "model.config"), start))
     (assets := tmp_path / "assets").mkdir()
 
