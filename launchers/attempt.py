@@ -14,13 +14,12 @@ from manyhead.launchers.journal import Journal
 from manyhead.launchers.link import Link
 from manyhead.launchers.signals import StopRequests
 from manyhead.launchers.watch import Watch
-from manyhead.records import provenance
+from manyhead.records import provenance, stacks
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.05
 ECHO_SECONDS = 1.0  # after an error, the time for its true cause to be reported
-DUMP_SECONDS = 2.0
 HALT_SECONDS = 90
 LAST_WORD_SECONDS = 5.0  # for the nodes to end their workers, when a person insists
 
@@ -126,7 +125,7 @@ class Attempt:
             self._tell_all("stop")
         if not self.failures and (hang := self.watch.hang()):
             self._tell_all("dump")
-            self._fail(Failure("hang", hang[0], hang[1], self._host_of(hang[1])), DUMP_SECONDS)
+            self._fail(Failure("hang", hang[0], hang[1], self._host_of(hang[1])), stacks.ANSWER_SECONDS)
         for slow in self.watch.newly_slow():
             if all(slow["rank"] != other["rank"] for other in self.status.slow_ranks):
                 self.status.slow_ranks.append(slow | {"host": (host := self._host_of(slow["rank"]))})

@@ -25,11 +25,10 @@ from manyhead.launchers.addresses import route_to
 from manyhead.launchers.channel import Channel, Message, decode, encode
 from manyhead.launchers.environment import environment
 from manyhead.launchers.machine import forget_devices
-from manyhead.launchers.signals import STACKS_AT_ONCE, STACKS_WHEN_SAFE
 from manyhead.records.run_folder import RunFolder
+from manyhead.records.stacks import ask_for_stacks, send_signals
 
 EXIT_SECONDS = 30  # for killed workers to give their devices back
-WAKE_SECONDS = 0.5
 
 
 def agent_command(run: RunFolder) -> list[str]:
@@ -84,15 +83,6 @@ class AgentProcess:
             self.idle.clear()
         with contextlib.suppress(BrokenPipeError):  # `_mourn` reports it
             self.process.stdin.write(encode(**order))
-
-    def stop_workers(self) -> None:
-        _signal(self.workers, signal.SIGTERM)
-
-    def ask_for_stacks(self) -> None:
-        """A suspended worker must wake to write its own. That sets the others going, so they come first."""
-        suspended = [worker for worker in self.workers if _state(worker) == psutil.STATUS_STOPPED]
-        _signal([worker for worker in self.workers if worker not in suspended], STACKS_AT_ONCE)
-        threading.Timer(WAKE_SECONDS, _signal, (suspended, STACKS_WHEN_SAFE, signal.SIGCONT)).start()
 
     def halt(self) -> None:
         """Ends the workers. An agent that is still importing, or does not answer, ends with them."""
@@ -167,9 +157,9 @@ class Node:
             case "start", AgentProcess() as agent:
                 agent.send(order)
             case "stop", AgentProcess() as agent:
-                agent.stop_workers()
+                send_signals(agent.workers, signal.SIGTERM)
             case "dump", AgentProcess() as agent:
-                agent.ask_for_stacks()
+                ask_for_stacks(agent.workers)
             case "halt", agent:
                 if agent:
                     agent.halt()
@@ -220,22 +210,11 @@ class Node:
         self.agent = self.standby = None
 
 
-def _signal(processes: list[psutil.Process], *numbers: int) -> None:
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            for number in numbers:
-                process.send_signal(number)
-
-
-def _state(process: psutil.Process) -> str:
-    with contextlib.suppress(psutil.Error):
-        if process.is_running():
-            return process.status()
-    return psutil.STATUS_DEAD
-
-
 def _is_alive(process: psutil.Process) -> bool:
-    return _state(process) not in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE)
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
 
 
 def main(silence: str) -> None:

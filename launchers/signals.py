@@ -8,8 +8,6 @@ from contextlib import contextmanager
 ECHO_SECONDS = 0.05  # `timeout` and `make` pass one signal on twice
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 TIME_IS_UP = signal.SIGUSR1  # Slurm sends it before a job's limit
-STACKS_AT_ONCE = signal.SIGUSR2  # works inside a stuck library, but can crash a worker whose threads are running
-STACKS_WHEN_SAFE = signal.SIGURG  # waits until the main thread runs Python
 
 
 class Stopped(BaseException):

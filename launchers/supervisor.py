@@ -134,7 +134,7 @@ class Supervisor:
             raise Refusal(failure.cause)
         number = len(self.status.attempts)
         if failure.kind == "hang":
-            where = f"Each rank's stack is at the end of its log, in {self.run.attempt_logs(number)}"
+            where = f"Each rank's stack is in its log, in {self.run.attempt_logs(number)}"
         elif failure.rank is not None:
             where = f"Its log is {self.run.rank_log(number, failure.rank)}"
         else:

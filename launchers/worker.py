@@ -21,9 +21,9 @@ import psutil
 from manyhead.conf.errors import Refusal
 from manyhead.conf.secrets import redact
 from manyhead.launchers.channel import Message, encode
-from manyhead.launchers.signals import STACKS_AT_ONCE, STACKS_WHEN_SAFE
 from manyhead.records.pulse import Pulse
 from manyhead.records.run_folder import RunFolder
+from manyhead.records.stacks import write_stacks_when_asked
 
 ECHO_SECONDS = 0.5
 
@@ -65,8 +65,7 @@ def work(run: RunFolder, order: Message, reporter: Reporter, lifeline: int) -> N
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: setattr(pulse, "stop_requested", True))
         faulthandler.enable()
-        faulthandler.register(STACKS_AT_ONCE)
-        signal.signal(STACKS_WHEN_SAFE, lambda *_: faulthandler.dump_traceback(2))
+        write_stacks_when_asked()
         reporter.send("started", rank=rank, host=socket.gethostname(), pid=os.getpid())
         interval = min(1.0, run.config().cluster.hang_timeout / 5)
         threading.Thread(target=_send_pulse, args=(pulse, rank, reporter, interval), name="pulse", daemon=True).start()

@@ -1,7 +1,8 @@
 """`python start.py SETTINGS ARGUMENTS...` runs a Python program as `python` would, with three additions.
 
-SIGUSR2 dumps its stacks. Its own modules come from the run's copy. And a `transformers.Trainer` reports what it logs,
-since the lines that it prints have no step, and only four digits. This file imports nothing of manyhead.
+It writes its stacks when records/stacks.py asks. Its own modules come from the run's copy. And a `transformers.Trainer`
+reports what it logs, since the lines that it prints have no step, and only four digits. This file imports nothing of
+manyhead.
 """
 
 import contextlib
@@ -80,10 +81,17 @@ def _tell(kind: str, text: str) -> None:
         os.write(OUTPUT, f"{kind}{text}\n".encode(errors="backslashreplace"))
 
 
+def _write_stacks(*_: object) -> None:
+    faulthandler.unregister(signal.SIGUSR2)
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+    faulthandler.dump_traceback(OUTPUT)
+
+
 def main() -> None:
     settings = json.loads(sys.argv[1])
     faulthandler.enable(OUTPUT)
     faulthandler.register(signal.SIGUSR2, OUTPUT)
+    signal.signal(signal.SIGURG, _write_stacks)
     sys.argv[:] = [settings["path"] or "-m", *sys.argv[2:]]
     sys.path[: not sys.flags.safe_path] = settings["search_path"]
     sys.meta_path.insert(sys.meta_path.index(PathFinder), Imports(settings["origin"], settings["copy"]))

@@ -11,12 +11,14 @@ import signal
 import subprocess
 import sys
 import time
+from functools import cache
 
 import psutil
 
 from manyhead.conf.errors import Refusal
 from manyhead.conf.schema import known
 from manyhead.conf.script import RUN_DIR, Script, is_python_file, script_of
+from manyhead.records import stacks
 from manyhead.records.own_code import OwnCode
 from manyhead.records.pulse import Pulse
 from manyhead.records.reports import Reports
@@ -54,8 +56,7 @@ def main(run: RunFolder, pulse: Pulse) -> None:
         raise Refusal(f"Cannot start {script.name} in script.cwd={script.cwd}: {error}.") from error
 
     is_python = command[0] == sys.executable
-    faulthandler.unregister(signal.SIGUSR2)  # the stacks that matter are the program's
-    signal.signal(signal.SIGUSR2, lambda *_: _signal([process] * is_python, signal.SIGUSR2, signal.SIGCONT))
+    _pass_on_requests_for_stacks([process] * is_python)
     output = Output(Lifter(script, rank, cfg.world_size), reports.figures(rank))
     code = _follow(process, output, pulse, is_python)
     if code:
@@ -98,7 +99,7 @@ def _follow(process: psutil.Popen, output: Output, pulse: Pulse, is_python: bool
         if pulse.stop_requested and not was_told:
             was_told, pulse.phase = True, "stopping"  # it may save in silence
             with contextlib.suppress(psutil.Error):  # a shell does not pass the signal on
-                _signal([process, *([] if is_python else process.children(recursive=True))], signal.SIGTERM)
+                stacks.send_signals([process, *([] if is_python else process.children(recursive=True))], signal.SIGTERM)
         if select.select(pipes, [], [], POLL_SECONDS)[0]:
             if chunk := os.read(process.stdout.fileno(), 2**20):
                 pulse.beat()
@@ -111,11 +112,12 @@ def _follow(process: psutil.Popen, output: Output, pulse: Pulse, is_python: bool
     return process.poll()
 
 
-def _signal(processes: list[psutil.Process], *numbers: int) -> None:
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            for number in numbers:
-                process.send_signal(number)
+def _pass_on_requests_for_stacks(programs: list[psutil.Process]) -> None:
+    """The stacks that matter are the program's. A worker that was suspended is asked twice."""
+    ask_once = cache(lambda: stacks.ask_for_stacks(programs))
+    faulthandler.unregister(stacks.AT_ONCE)
+    for number in (stacks.AT_ONCE, stacks.WHEN_SAFE):
+        signal.signal(number, lambda *_: ask_once())
 
 
 def _die_of(number: int) -> None:

@@ -112,6 +112,15 @@ def test_a_hang_leaves_its_stack_and_an_error_that_repeats_ends_the_run(tmp_path
     assert not any(b"hunter2hunter2" in file.read_bytes() for file in result.run.folder.rglob("*") if file.is_file())
 
 
+@pytest.mark.parametrize("suspended", ["os.getpid()", "os.getppid()"], ids=["the program", "its worker"])
+def test_a_suspended_script_leaves_its_stack(tmp_path, suspended):
+    program = f"import os, signal, time\nprint('ready')\ntime.sleep(1)\nos.kill({suspended}, signal.SIGSTOP)\n"
+    write(tmp_path, {"frozen.py": program + "while True: time.sleep(0.01)"})
+    command = ["recipe=script", "tracker=none", "cluster.hang_timeout=3", "cluster.max_restarts=0"]
+    run = manyhead(tmp_path, *command, "script.path=frozen.py", code=1).run
+    assert (run.folder / "logs/attempt_1/rank_0.log").read_text().count('frozen.py", line') == 1
+
+
 def test_an_imported_launch_line_runs(tmp_path):
     program = "import json, os, sys; json.dump(sys.argv[1:], open(f'seen_{os.environ[\"RANK\"]}.json', 'w'))"
     write(tmp_path, {"tools/infer.py": program})
