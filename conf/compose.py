@@ -79,7 +79,7 @@ class Composer:
         return self.loader.get_group_options(group)
 
     def has_miniature(self, recipe: str) -> bool:
-        return any(file.get("miniature") is not None for file in self.loader.recipe_files(recipe))
+        return isinstance(self._hydra({"recipe": recipe}, [])[0].get("miniature"), dict)
 
     def _layered(self, command_line: Layer, for_hydra: list[str]) -> tuple[Values, DictConfig, dict[str, str]]:
         problems = dict(self._drop_unknown_options([self.site.common, command_line]))

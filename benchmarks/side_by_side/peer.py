@@ -1,6 +1,7 @@
 """The peer: transformers' Trainer, with fused AdamW and SDPA. torchrun starts it with a JSON file of settings."""
 
 import json
+import os
 import resource
 import sys
 import time
@@ -60,6 +61,7 @@ def autocast_experts():
 def main():
     settings = json.loads(Path(sys.argv[1]).read_text())
     if settings["zero3"]:
+        os.environ["LOCAL_SIZE"] = os.environ["LOCAL_WORLD_SIZE"]  # or it starts numactl for every bucket
         import deepspeed
 
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # as in manyhead: neither side compiles

@@ -125,7 +125,6 @@ class Sides:
         log, rows, times = self.folder / "output.log", [], []
         variables = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"} | QUIET
         variables["OMP_NUM_THREADS"] = str(max(1, len(os.sched_getaffinity(0)) // ranks))  # torchrun would give one
-        variables["LOCAL_SIZE"] = str(ranks)  # or the peer's ZeRO-3 would start numactl for every bucket
         variables |= {"CUDA_VISIBLE_DEVICES": ""} if self.device == "cpu" else {}
         started = time.perf_counter()
         with (

@@ -114,9 +114,8 @@ def test_every_recipe_has_a_miniature_that_passes_the_checks(recipe):
     ],
 )
 def test_a_rehearsal_trains_saves_and_exports(tmp_path, recipe, engine, ranks):
-    run = manyhead(
-        tmp_path, "hardware=a100_ib", f"recipe={recipe}", "rehearse=true", "tracker=none", "train.steps=6"
-    ).run
+    command = ["hardware=a100_ib", f"recipe={recipe}", "rehearse=true", "tracker=none", "train.steps=6"]
+    run = manyhead(tmp_path, *command, warm=recipe != "aquila").run  # once, the workers import DeepSpeed themselves
     rows, frozen = run.rows(), yaml.safe_load((run.folder / "config.yaml").read_text())
     assert (frozen["parallelism"]["engine"], len(run.json("status")["workers"])) == (engine, ranks)
     assert rows[-1]["loss"] < rows[0]["loss"] - 0.2
@@ -141,9 +140,8 @@ def test_skywork_sft_teaches_a_real_model_its_answers(tmp_path, lora):
         "train.global_batch=4",
         "train.micro_batch=4",
         "optim.warmup=2",
-        "train.recompute=none",
     ]
-    method = ["lora=skywork", "optim.lr=2e-3"] if lora else ["optim.lr=2e-4"]
+    method = ["lora=skywork", "optim.lr=2e-3"] if lora else ["optim.lr=2e-4", "train.recompute=none"]
     run = manyhead(tmp_path, "recipe=skywork_sft", "tracker=none", *inputs, *shorter, *method).run
 
     model = (AutoPeftModelForCausalLM if lora else AutoModelForCausalLM).from_pretrained(run.folder / "model").float()

@@ -26,7 +26,8 @@ def on_ranks(size, function, *args, device="cpu"):
 
 
 def _rank(rank, size, port, device, result, call):
-    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+    place |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     os.environ.update({name: str(value) for name, value in place.items()}, TORCHELASTIC_USE_AGENT_STORE="True")
     function, args = pickle.loads(call)
     with join_world(Config(hardware=Hardware(device), cluster=Cluster(threads=1))) as world:

@@ -159,6 +159,7 @@ def test_a_step_with_a_non_finite_loss_leaves_no_trace(tmp_path, start):
 
 
 def what_stage_3_holds(world, job):
+    from deepspeed.accelerator import get_accelerator
     from deepspeed.ops.op_builder.builder import OpBuilder
 
     engine, rows_read = trainer_for(world, job).engine, {}
@@ -176,6 +177,7 @@ def what_stage_3_holds(world, job):
         "buffers": {buffer.dtype for buffer in engine.model.buffers()},
         "compiled": list(OpBuilder._loaded_ops),
         "has loaded Inductor": "torch._inductor.compile_fx" in sys.modules,
+        "devices, without asking numactl": get_accelerator().device_count(),
     }
 
 
@@ -187,6 +189,7 @@ def test_stage_3_reads_and_keeps_only_its_share_and_compiles_nothing(tmp_path):
         "buffers": {torch.float32},
         "compiled": [],
         "has loaded Inductor": False,
+        "devices, without asking numactl": 2,
     }
 
 

@@ -51,7 +51,8 @@ def test_load_train_and_export(tmp_path, subtests, engine, families):
     jobs = []
     for family in families:
         tiny_model(fields := tiny_fields(family)).save_pretrained(start := tmp_path / f"{family} start")
-        settings = SHARDED | {"parallelism.engine": engine, "train.micro_batch": 1 if family in COMMON else 2}
+        micro_batch = 1 if family in COMMON else 2  # the common ones accumulate gradients, and the others are padded
+        settings = SHARDED | {"parallelism.engine": engine, "train.micro_batch": micro_batch}
         jobs.append(Job(tmp_path / family, ROWS, settings, completed({}, fields, "model.config"), start))
     (assets := tmp_path / "assets").mkdir()
 
