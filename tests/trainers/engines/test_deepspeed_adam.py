@@ -47,11 +47,9 @@ def test_it_builds_after_a_killed_build_matches_a_plain_loop_and_resumes_bit_for
     (build := tmp_path / "extensions/cpu_adam").mkdir(parents=True)
     (build / "lock").touch()
     ninja = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    (compiler := tmp_path / "g++").write_text('#!/bin/sh\nexec g++ "$@" -O0 -g0\n')  # in a fraction of the time
-    compiler.chmod(0o755)
     legs = [("short", 3), ("whole", 12), ("broken", 9), ("broken", 12)]
     jobs = [offloaded(tmp_path, name, stage, steps) for stage in (2, 3) for name, steps in legs]
-    environment = {"TORCH_EXTENSIONS_DIR": str(build.parent), "PATH": ninja, "CXX": str(compiler)}
+    environment = {"TORCH_EXTENSIONS_DIR": str(build.parent), "PATH": ninja}
     results, used, warnings = on_ranks(2, train_as_on_an_accelerator, jobs, environment)
 
     assert (used, warnings) == ("CpuAdam", [])
