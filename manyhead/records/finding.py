@@ -20,9 +20,8 @@ def resolve(path: Path, output_root: Callable[[], Path] = lambda: Path("outputs"
     folder = path.parent if wants_latest else path
     if not folder.parts or not (os.path.lexists(folder) or folder.is_absolute()):
         root = output_root()
-        anchor = (
-            folder if ".." in folder.parts else Path(*folder.parts[:1])
-        )  # an experiment, which may lack the version
+        # The experiment decides, so that a version that it lacks is reported there.
+        anchor = folder if ".." in folder.parts else Path(*folder.parts[:1])
         folder = root / folder if not folder.parts or os.path.lexists(root / anchor) else folder
     return _latest(folder) if wants_latest else folder
 

@@ -1,9 +1,11 @@
+import signal
 import tempfile
 from functools import cache
 from pathlib import Path
 
 import pytest
 
+from manyhead.records.stacks import send_signals
 from tests.support.cli import SMALL, manyhead
 from tests.support.hosts import Hosts, why_there_can_be_none
 
@@ -21,7 +23,7 @@ def hosts():
 def no_leftovers(hosts):
     """The runs of a test that failed must not fail the next."""
     yield
-    hosts.kill(hosts.pythons())
+    send_signals(hosts.pythons(), signal.SIGKILL)
 
 
 @pytest.fixture(scope="session")

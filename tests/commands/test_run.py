@@ -125,7 +125,8 @@ def test_refusals_are_listed_together_without_torch_or_a_folder(tmp_path):
     [
         (["resmue"], "Did you mean resume?"),
         (["--multirn"], "Did you mean --multirun?"),
-        (["resume", "nowhere"], "no run's folder"),
+        (["resume", "nowhere"], "no run's folder: it does not exist"),
+        (["resume", "."], "no manifest.json"),
         (["model.config.hiden_size=8"], "Did you mean hidden_size?"),
         (["model.lora.targets=[q_prj]", "tracker=none"], "Did you mean q_proj?"),
         (["model.config.model_type=mixtral"], "model.config.num_key_value_heads"),

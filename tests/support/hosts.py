@@ -3,12 +3,14 @@
 import contextlib
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import psutil
 
+from manyhead.records.stacks import send_signals
 from tests.support import warm
 from tests.support.cli import ROOT, is_gone, wait_until
 
@@ -119,11 +121,6 @@ class Hosts(contextlib.ExitStack):
         """Every process of manyhead's on any of the hosts."""
         return [process for process in self._processes() if not is_gone(process) and _is_python(process)]
 
-    def kill(self, processes):
-        for process in processes:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-
     def _processes(self):
         ours = {Path(f"/proc/{holder.pid}/ns/net").readlink() for holder in self.holders.values()}
         for process in psutil.process_iter():
@@ -134,7 +131,7 @@ class Hosts(contextlib.ExitStack):
     def _power_off(self):
         """Slurm's steps are no one's children, but all that runs in these namespaces was started here."""
         holders = {holder.pid for holder in self.holders.values()}
-        self.kill(process for process in self._processes() if process.pid not in holders)
+        send_signals([process for process in self._processes() if process.pid not in holders], signal.SIGKILL)
 
     def _boot(self, host):
         # As on Debian, a host's own name means loopback there.
